@@ -1,0 +1,11 @@
+-- The pipeline of `rekap demo`.
+CREATE PIPELINE shop;
+
+CREATE SOURCE sales (
+  ts TIMESTAMP, city TEXT, product TEXT, user_id BIGINT, amount DECIMAL(12, 2), latency_ms DOUBLE
+) WITH (topic = 'sales', format = 'json', event_time = 'ts');
+
+CREATE SUMMARY by_city WITH (tilt = '1 minute for 1 day, 1 hour for 90 days, 1 day') AS
+SELECT city, count(*) AS orders, sum(amount) AS revenue, approx_distinct(user_id) AS buyers,
+       approx_quantile(latency_ms, 0.99) AS p99, approx_top_k(product, 10) AS best_sellers
+FROM sales GROUP BY city;

@@ -1,0 +1,35 @@
+//! The steps of the stored format. Step N turns format N - 1 into format N, and nothing is format 0.
+//!
+//! A released step never changes. A step that is interrupted runs again, so it must bear that.
+
+#[path = "0001_create.rs"]
+mod create;
+
+use std::fs;
+
+use anyhow::Result;
+use rocksdb::DB;
+
+use super::{Directory, backup};
+
+pub type Step = fn(&DB) -> Result<()>;
+
+pub const STEPS: [Step; 1] = [create::apply];
+
+/// Before each step on existing state, a copy is left in the data directory, which `rekap restore` takes.
+pub(super) fn run(db: &DB, directory: &Directory, steps: &[Step]) -> Result<()> {
+    for (format, step) in steps.iter().enumerate().skip(directory.format()?) {
+        // A copy that is there is from before an interrupted step, and so the one to keep.
+        let copy = directory.path().join(format!("format-{format}-copy"));
+        if format > 0 && !copy.exists() {
+            let draft = Directory::new(directory.scratch().join("copy"));
+            backup::snapshot(db, directory, &draft)?;
+            fs::rename(draft.path(), &copy)?;
+            tracing::info!("migrating the state to format {}; a copy of it is in {}", format + 1, copy.display());
+        }
+        step(db)?;
+        db.flush()?;
+        directory.set_format(format + 1)?;
+    }
+    Ok(())
+}

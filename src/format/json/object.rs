@@ -1,0 +1,171 @@
+//! Finding an object's declared fields.
+//!
+//! A producer writes its records alike, so the bytes between the values (`,"name":`) are remembered
+//! from the last record. A record with the same bytes around valid values is valid and has the same
+//! fields, and no key needs looking up. Any other record goes to the general parser.
+
+use std::ops::Range;
+
+use datafusion::arrow::datatypes::FieldRef;
+use hashbrown::HashMap;
+use jiter::{Jiter, JiterError, Peek};
+
+use super::JsonDecoder;
+use super::token::Token;
+use crate::packed::{head, head_mask};
+
+/// Keys come from the data, so what is remembered about them needs a limit.
+const MAX_KNOWN_KEYS: usize = 1024;
+const MAX_KNOWN_KEY_BYTES: usize = 128;
+const HEAD_BYTES: usize = 16;
+
+/// The tokens of a batch, a column after another.
+pub struct Table {
+    tokens: Vec<Token>,
+    rows: usize,
+}
+
+impl Table {
+    pub fn column(&self, column: usize) -> &[Token] {
+        &self.tokens[column * self.rows..][..self.rows]
+    }
+}
+
+pub struct ObjectScanner {
+    fields: Vec<FieldRef>,
+    /// For a key, the columns that it fills, and whether it is spelled exactly as the column is.
+    known_keys: HashMap<Box<str>, Vec<(usize, bool)>>,
+    /// What comes before each value of the last record, and then what follows the last value.
+    gaps: Vec<Gap>,
+    gap_tails: Vec<u8>,
+    /// For each column, which of the last record's values fills it, and whether by an exact key.
+    sources: Vec<Option<(usize, bool)>>,
+    values: Vec<Token>,
+}
+
+/// Bytes between two values. The first 16 are compared at once.
+struct Gap {
+    head: u128,
+    mask: u128,
+    length: usize,
+    tail: Range<usize>,
+}
+
+impl Gap {
+    fn new(data: &[u8], span: Range<usize>, tails: &mut Vec<u8>) -> Gap {
+        let mask = head_mask(span.len());
+        let tail_start = tails.len();
+        tails.extend_from_slice(data.get(span.start + HEAD_BYTES..span.end).unwrap_or_default());
+        Gap { head: head(&data[span.start..]) & mask, mask, length: span.len(), tail: tail_start..tails.len() }
+    }
+
+    /// Where the gap ends, if it is at `at`.
+    #[inline(always)]
+    fn skip(&self, data: &[u8], at: usize, tails: &[u8]) -> Option<usize> {
+        let is_there = head(&data[at..]) & self.mask == self.head
+            && (self.length <= HEAD_BYTES
+                || data.get(at + HEAD_BYTES..at + self.length) == Some(&tails[self.tail.clone()]));
+        is_there.then_some(at + self.length)
+    }
+}
+
+impl ObjectScanner {
+    pub fn new(fields: &[FieldRef]) -> ObjectScanner {
+        let sources = vec![None; fields.len()];
+        ObjectScanner {
+            fields: fields.to_vec(),
+            known_keys: HashMap::new(),
+            gaps: Vec::new(),
+            gap_tails: Vec::new(),
+            sources,
+            values: Vec::new(),
+        }
+    }
+
+    pub fn table(&self, rows: usize) -> Table {
+        Table { tokens: vec![Token::default(); rows * self.fields.len()], rows }
+    }
+
+    /// Fills `row` from the object at `span`, or says why that is not one valid object.
+    #[inline]
+    pub fn scan(&mut self, data: &[u8], span: Range<usize>, table: &mut Table, row: usize) -> Result<(), String> {
+        if self.scan_like_last(data, span.clone()).is_none() {
+            self.scan_and_learn(data, span)?;
+        }
+        for (column, source) in self.sources.iter().enumerate() {
+            if let Some((value, _)) = source {
+                table.tokens[column * table.rows + row] = self.values[*value];
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn scan_like_last(&mut self, data: &[u8], span: Range<usize>) -> Option<()> {
+        let (closing, gaps) = self.gaps.split_last()?;
+        let mut at = span.start;
+        for (gap, value) in gaps.iter().zip(&mut self.values) {
+            *value = Token::at(data, gap.skip(data, at, &self.gap_tails)?)?;
+            at = value.end as usize;
+        }
+        (closing.skip(data, at, &self.gap_tails)? == span.end).then_some(())
+    }
+
+    #[inline(never)]
+    fn scan_and_learn(&mut self, data: &[u8], span: Range<usize>) -> Result<(), String> {
+        self.gaps.clear();
+        self.gap_tails.clear();
+        self.values.clear();
+        self.sources.fill(None);
+        let mut parser = Jiter::new(&data[span.clone()]);
+        if !matches!(parser.peek(), Ok(Peek::Object)) {
+            return Err("not a JSON object".to_owned());
+        }
+        self.parse(&mut parser, span.start).map_err(|error| format!("not valid JSON: {error}"))?;
+        let mut at = span.start;
+        for value in &self.values {
+            self.gaps.push(Gap::new(data, at..value.start as usize, &mut self.gap_tails));
+            at = value.end as usize;
+        }
+        self.gaps.push(Gap::new(data, at..span.end, &mut self.gap_tails));
+        Ok(())
+    }
+
+    fn parse(&mut self, parser: &mut Jiter, base: usize) -> Result<(), JiterError> {
+        let mut next_key = parser.known_object()?;
+        while let Some(key) = next_key {
+            self.assign(key, self.values.len());
+            self.values.push(Token::next(parser, base)?);
+            next_key = parser.next_key()?;
+        }
+        parser.finish()
+    }
+
+    /// Of several keys for one column, an exact spelling wins, and then the last.
+    fn assign(&mut self, key: &str, value: usize) {
+        let mut fill = |columns: &[(usize, bool)]| {
+            for &(column, is_exact) in columns {
+                if is_exact || !matches!(self.sources[column], Some((_, true))) {
+                    self.sources[column] = Some((value, is_exact));
+                }
+            }
+        };
+        if let Some(columns) = self.known_keys.get(key) {
+            return fill(columns);
+        }
+        let is_filled = |field: &FieldRef| {
+            field.name() == key
+                || (same_ignoring_case(field.name(), key) && !field.metadata().contains_key(JsonDecoder::QUOTED))
+        };
+        let filled = self.fields.iter().enumerate().filter(|(_, field)| is_filled(field));
+        let columns: Vec<_> = filled.map(|(column, field)| (column, field.name() == key)).collect();
+        fill(&columns);
+        if self.known_keys.len() < MAX_KNOWN_KEYS && key.len() <= MAX_KNOWN_KEY_BYTES {
+            self.known_keys.insert(key.into(), columns);
+        }
+    }
+}
+
+pub fn same_ignoring_case(a: &str, b: &str) -> bool {
+    if a.is_ascii() && b.is_ascii() { a.eq_ignore_ascii_case(b) } else { a.to_lowercase() == b.to_lowercase() }
+}

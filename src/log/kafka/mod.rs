@@ -1,0 +1,161 @@
+//! Apache Kafka, through librdkafka.
+
+mod admin;
+mod reader;
+mod writer;
+
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail};
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext, bindings};
+
+use super::{Log, Reader, Topic, Writer, check_topic_name};
+
+/// Settings that the promises rest on, so that no user's setting may change them.
+const FIXED_SETTINGS: [(&str, &str); 7] = [
+    ("allow.auto.create.topics", "false"),
+    ("auto.offset.reset", "error"),
+    ("check.crcs", "true"),
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("enable.partition.eof", "true"),
+    ("isolation.level", "read_committed"),
+];
+
+pub struct KafkaLog {
+    brokers: String,
+    settings: Vec<(String, String)>,
+    /// Asks about topics; it reads no records.
+    client: BaseConsumer<Listener>,
+    listener: Listener,
+}
+
+impl KafkaLog {
+    pub fn new(brokers: &str, mut settings: Vec<(String, String)>) -> Result<KafkaLog> {
+        // Client configuration files are often shared between programs, so these are no error.
+        settings.retain(|(key, value)| {
+            let fixed = FIXED_SETTINGS.iter().find(|(name, _)| name == key).map(|(_, fixed)| *fixed);
+            let is_ours = fixed.is_some() || ["group.id", "bootstrap.servers"].contains(&key.as_str());
+            if is_ours && fixed != Some(value) && value != brokers {
+                tracing::warn!("the Kafka setting {key} is ignored: Rekap sets it itself");
+            }
+            !is_ours
+        });
+        let listener = Listener::default();
+        let client = consumer(config(brokers, &[], &settings), listener.clone())?;
+        Ok(KafkaLog { brokers: brokers.to_owned(), settings, client, listener })
+    }
+
+    fn config(&self, defaults: &[(&str, String)]) -> ClientConfig {
+        config(&self.brokers, defaults, &self.settings)
+    }
+}
+
+fn config(brokers: &str, defaults: &[(&str, String)], settings: &[(String, String)]) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config
+        .set("bootstrap.servers", brokers)
+        .set("client.id", "rekap")
+        .set("topic.metadata.refresh.interval.ms", "10000");
+    config.extend(defaults.iter().map(|(key, value)| (key.to_string(), value.clone())));
+    config.extend(settings.iter().cloned());
+    config.set_log_level(if config.get("debug").is_some() { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Error });
+    config
+}
+
+fn consumer(mut config: ClientConfig, listener: Listener) -> Result<BaseConsumer<Listener>> {
+    config.extend(FIXED_SETTINGS.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    config.create_with_context(listener).map_err(settings_error)
+}
+
+/// Leaves out the value that the library's own message would show, since it may be a secret.
+fn settings_error(error: KafkaError) -> anyhow::Error {
+    match error {
+        KafkaError::ClientConfig(_, reason, key, _) => anyhow!("the Kafka setting {key} is wrong: {reason}"),
+        other => anyhow!("the Kafka settings are wrong: {other}"),
+    }
+}
+
+impl Log for KafkaLog {
+    fn name(&self) -> String {
+        format!("Kafka at {}", self.brokers)
+    }
+
+    fn describe(&self, topic: &str) -> Result<Option<Topic>> {
+        check_topic_name(topic)?;
+        let described = admin::describe(&self.client, topic);
+        serve_events(&self.client);
+        match (described, self.listener.last_error.lock().take()) {
+            (Ok(topic), _) => Ok(topic),
+            (Err(error), cause) => bail!(
+                "cannot look up topic {topic} in {}: {}. Check that the brokers are up, and --brokers and -X",
+                self.name(),
+                cause.unwrap_or_else(|| error.to_string())
+            ),
+        }
+    }
+
+    fn create(&self, topic: &str, partitions: i32) -> Result<()> {
+        check_topic_name(topic)?;
+        admin::create(self, topic, partitions)
+    }
+
+    fn writer(&self, topic: &str) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(writer::KafkaWriter::new(self, topic)?))
+    }
+
+    fn reader(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>> {
+        Ok(Box::new(reader::KafkaReader::new(self, buffer_bytes)?))
+    }
+}
+
+/// The partition that Kafka's Java client gives a key.
+pub fn partition_for_key(key: &[u8], partitions: i32) -> i32 {
+    // SAFETY: this partitioner reads only the key, within its length.
+    unsafe {
+        bindings::rd_kafka_msg_partitioner_murmur2(
+            null(),
+            key.as_ptr().cast(),
+            key.len(),
+            partitions,
+            null_mut(),
+            null_mut(),
+        )
+    }
+}
+
+/// Hands a client's queued logs and errors to its listener.
+fn serve_events(client: &BaseConsumer<Listener>) {
+    for _ in 0..64 {
+        client.poll(std::time::Duration::ZERO);
+    }
+}
+
+/// Remembers why a connection failed, since a request that then times out does not say.
+#[derive(Clone, Default)]
+struct Listener {
+    last_error: Arc<Mutex<Option<String>>>,
+}
+
+impl ClientContext for Listener {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        match level {
+            RDKafkaLogLevel::Debug => tracing::info!("librdkafka {facility}: {message}"),
+            _ => tracing::debug!("librdkafka {facility}: {message}"),
+        }
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        tracing::debug!("librdkafka: {reason}");
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
+            *self.last_error.lock() = Some(reason.to_owned());
+        }
+    }
+}
+
+impl ConsumerContext for Listener {}

@@ -1,0 +1,245 @@
+//! The cells of one build and partition that are in memory.
+//!
+//! A cell that is stored but not in memory is loaded and continued, never begun again and merged
+//! later. So a cell is a pure function of its partition's records, whenever memory was emptied.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use datafusion::arrow::array::Array;
+use hashbrown::HashMap;
+use serde::{Serialize, Serializer};
+use serde_bytes::Bytes;
+
+use super::GroupTable;
+use crate::codec;
+use crate::packed::Packed;
+use crate::pipeline::Summary;
+use crate::store::keys::Shelf;
+use crate::store::{Entries, Store};
+use crate::summary::{Column, NO_CELL};
+use crate::time::{Micros, Width, Zone};
+
+pub struct CellTable {
+    shelf: Shelf,
+    zone: Zone,
+    groups: GroupTable,
+    levels: Vec<LevelCache>,
+    buckets: Vec<Bucket>,
+    bucket_numbers: HashMap<(usize, Micros), u32>,
+    cells: Vec<Cell>,
+    cell_numbers: HashMap<(u32, u32), u32>,
+    /// The cells that have changed since the last checkpoint.
+    unsaved: Vec<u32>,
+    columns: Vec<Box<dyn Column>>,
+}
+
+struct LevelCache {
+    width: Width,
+    /// The last event's bucket.
+    times: Range<Micros>,
+    bucket: u32,
+    /// For each group, its last bucket and its cell there. That cell is always among the unsaved.
+    recent: Vec<(u32, u32)>,
+}
+
+struct Bucket {
+    level: usize,
+    start: Micros,
+    /// Whether the store had cells of this bucket when memory first did. If not, none needs looking up.
+    was_stored: bool,
+}
+
+struct Cell {
+    bucket: u32,
+    group: u32,
+    is_unsaved: bool,
+}
+
+/// A batch's rows that are to be folded.
+pub struct Rows<'a> {
+    pub times: &'a [Micros],
+    pub numbers: &'a [usize],
+    /// One for each of `numbers`, or `None` if the summary has no dimensions.
+    pub keys: Option<&'a Packed>,
+}
+
+impl CellTable {
+    pub fn new(shelf: Shelf, summary: &Summary) -> CellTable {
+        let level = |width| LevelCache { width, times: 0..0, bucket: 0, recent: Vec::new() };
+        CellTable {
+            shelf,
+            zone: summary.source.spelling.zone,
+            groups: GroupTable::default(),
+            levels: summary.tilt.levels().iter().map(|tilt| level(tilt.width)).collect(),
+            buckets: Vec::new(),
+            bucket_numbers: HashMap::new(),
+            cells: Vec::new(),
+            cell_numbers: HashMap::new(),
+            unsaved: Vec::new(),
+            columns: summary.measures.iter().map(|measure| measure.kind.column(&measure.input_type)).collect(),
+        }
+    }
+
+    /// For each level, each row's cell, in memory and ready. Rows before a level's `floors` get none.
+    pub fn locate(&mut self, rows: &Rows, floors: &[Micros], store: &Store) -> Result<Vec<Vec<u32>>> {
+        let groups = match rows.keys {
+            Some(keys) => self.groups.number(keys),
+            None => vec![self.groups.number(&Packed::of(&[]))[0]; rows.numbers.len()],
+        };
+        let first_new = self.cells.len();
+        let located = floors
+            .iter()
+            .enumerate()
+            .map(|(level, &floor)| self.locate_in(level, floor, rows, &groups, store))
+            .collect();
+        self.load(first_new, store)?;
+        located
+    }
+
+    fn locate_in(
+        &mut self,
+        level: usize,
+        floor: Micros,
+        rows: &Rows,
+        groups: &[u32],
+        store: &Store,
+    ) -> Result<Vec<u32>> {
+        let mut located = vec![NO_CELL; rows.times.len()];
+        self.levels[level].recent.resize(self.groups.keys().len(), (u32::MAX, NO_CELL));
+        for (&row, &group) in rows.numbers.iter().zip(groups) {
+            let time = rows.times[row];
+            if time < floor {
+                continue;
+            }
+            if !self.levels[level].times.contains(&time) {
+                self.enter_bucket(level, time, store)?;
+            }
+            let cache = &self.levels[level];
+            located[row] = match cache.recent[group as usize] {
+                (bucket, cell) if bucket == cache.bucket => cell,
+                _ => self.enter_cell(level, group),
+            };
+        }
+        Ok(located)
+    }
+
+    #[inline(never)]
+    fn enter_bucket(&mut self, level: usize, time: Micros, store: &Store) -> Result<()> {
+        let cache = &mut self.levels[level];
+        cache.times = cache.width.bucket(time, self.zone);
+        let start = cache.times.start;
+        cache.bucket = *self.bucket_numbers.entry((level, start)).or_insert(self.buckets.len() as u32);
+        if cache.bucket as usize == self.buckets.len() {
+            let was_stored = store.cursor().first_key(&self.shelf.buckets(level, start..start + 1))?.is_some();
+            self.buckets.push(Bucket { level, start, was_stored });
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn enter_cell(&mut self, level: usize, group: u32) -> u32 {
+        let bucket = self.levels[level].bucket;
+        let number = *self.cell_numbers.entry((bucket, group)).or_insert_with(|| {
+            self.cells.push(Cell { bucket, group, is_unsaved: false });
+            self.cells.len() as u32 - 1
+        });
+        if !std::mem::replace(&mut self.cells[number as usize].is_unsaved, true) {
+            self.unsaved.push(number);
+        }
+        self.levels[level].recent[group as usize] = (bucket, number);
+        number
+    }
+
+    fn load(&mut self, first_new: usize, store: &Store) -> Result<()> {
+        self.columns.iter_mut().for_each(|column| column.grow(self.cells.len()));
+        let (mut numbers, mut keys) = (Vec::new(), Packed::default());
+        for (number, cell) in self.cells.iter().enumerate().skip(first_new) {
+            let bucket = &self.buckets[cell.bucket as usize];
+            if bucket.was_stored {
+                numbers.push(number);
+                keys.push_with(|key| {
+                    key.extend_from_slice(&self.shelf.bucket(bucket.level, bucket.start));
+                    key.extend_from_slice(self.groups.keys().get(cell.group as usize));
+                });
+            }
+        }
+        store.get_each(keys.iter(), |position, value| {
+            let measures = saved_measures(value, self.columns.len())?;
+            self.columns.iter_mut().zip(measures).try_for_each(|(column, saved)| column.load(numbers[position], saved))
+        })
+    }
+
+    pub fn update(&mut self, measure: usize, values: &dyn Array, cells: &[Vec<u32>]) -> Result<()> {
+        self.columns[measure].update(values, &cells.iter().map(Vec::as_slice).collect::<Vec<_>>())
+    }
+
+    /// The starts of a level's buckets that have cells in memory.
+    pub fn bucket_starts(&self, level: usize) -> impl Iterator<Item = Micros> {
+        self.buckets.iter().filter(move |bucket| bucket.level == level).map(|bucket| bucket.start)
+    }
+
+    /// Adds the unsaved cells of the `wanted` levels and buckets, in the order of their keys.
+    pub fn write_unsaved(&self, wanted: impl Fn(usize, Micros) -> bool, entries: &mut Entries) {
+        let mut by_bucket = vec![Vec::new(); self.buckets.len()];
+        let is_wanted: Vec<_> = self.buckets.iter().map(|bucket| wanted(bucket.level, bucket.start)).collect();
+        let keys = self.groups.keys();
+        for &number in &self.unsaved {
+            let Cell { bucket, group, .. } = self.cells[number as usize];
+            if is_wanted[bucket as usize] {
+                by_bucket[bucket as usize].push(((keys.head(group as usize) as u64).swap_bytes(), group, number));
+            }
+        }
+        let mut buckets: Vec<_> = self.buckets.iter().zip(by_bucket).collect();
+        buckets.sort_unstable_by_key(|(bucket, _)| (bucket.level, bucket.start));
+        let mut measures = SavedMeasures::default();
+        for (bucket, mut cells) in buckets {
+            let prefix = self.shelf.bucket(bucket.level, bucket.start);
+            cells.sort_unstable_by(|a, b| {
+                a.0.cmp(&b.0).then_with(|| keys.get(a.1 as usize).cmp(keys.get(b.1 as usize)))
+            });
+            for (_, group, number) in cells {
+                measures.0.clear();
+                self.columns.iter().for_each(|column| measures.0.push_with(|out| column.save(number as usize, out)));
+                entries.put(&[&prefix, keys.get(group as usize)], &measures);
+            }
+        }
+    }
+
+    /// Whether most cells in memory have not changed since the last checkpoint.
+    pub fn is_mostly_idle(&self) -> bool {
+        2 * self.unsaved.len() < self.cells.len()
+    }
+
+    pub fn mark_saved(&mut self) {
+        self.unsaved.drain(..).for_each(|number| self.cells[number as usize].is_unsaved = false);
+        self.levels.iter_mut().for_each(|level| level.recent.clear());
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.groups.memory_bytes()
+            + self.levels.iter().map(|level| level.recent.capacity() * size_of::<(u32, u32)>()).sum::<usize>()
+            + self.buckets.capacity() * size_of::<Bucket>()
+            + self.bucket_numbers.allocation_size()
+            + self.cells.capacity() * size_of::<Cell>()
+            + self.cell_numbers.allocation_size()
+            + self.unsaved.capacity() * size_of::<u32>()
+            + self.columns.iter().map(|column| column.memory_bytes()).sum::<usize>()
+    }
+}
+
+/// A stored cell is a list of byte strings, so that a query can skip the measures that it does not need.
+#[derive(Default)]
+struct SavedMeasures(Packed);
+
+impl Serialize for SavedMeasures {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(Bytes::new))
+    }
+}
+
+pub fn saved_measures(value: &[u8], expected: usize) -> Result<Vec<&[u8]>> {
+    let measures: Vec<&[u8]> = codec::read(value)?;
+    ensure!(measures.len() == expected, "a stored cell is damaged: it has {} measures, not {expected}", measures.len());
+    Ok(measures)
+}

@@ -1,0 +1,245 @@
+//! One build's fold over one partition.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use datafusion::arrow::array::{ArrayRef, BooleanArray};
+use datafusion::arrow::buffer::BooleanBuffer;
+use serde::{Deserialize, Serialize};
+
+use super::account::Account;
+use super::cells::{CellTable, Rows};
+use super::events::{Events, NamedExpr};
+use super::groups::encode_keys;
+use super::{FoldPlan, Ledger};
+use crate::format::Flaw;
+use crate::sql::RowExpr;
+use crate::store::keys::Shelf;
+use crate::store::{Checkpoint, Cursor, Entries, Store};
+use crate::summary::NO_CELL;
+use crate::time::Micros;
+
+/// How far a build has come in a partition.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Where its history begins, and the time of the first event from there.
+    pub first_offset: i64,
+    pub first_time: Option<Micros>,
+    pub next_offset: i64,
+    /// The earliest and the latest event time seen.
+    pub oldest: Micros,
+    pub newest: Micros,
+    /// For each level, the time from which it holds every bucket. It only advances.
+    pub horizons: Vec<Micros>,
+    /// By column or expression.
+    pub bad_values: BTreeMap<String, BadValues>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BadValues {
+    pub count: u64,
+    /// From the earliest to the latest event time of their records.
+    pub times: Range<Micros>,
+    /// The measures that they touch; `None` for all.
+    pub measures: Option<Vec<usize>>,
+}
+
+pub struct Fold {
+    plan: Arc<FoldPlan>,
+    shelf: Shelf,
+    progress: Progress,
+    saved: Option<Progress>,
+    table: CellTable,
+    /// An index has one.
+    account: Option<Account>,
+}
+
+/// What became of a batch's rows.
+pub(super) struct Folded {
+    pub passed_filter: BooleanBuffer,
+    pub applied: BooleanBuffer,
+    /// Of the build's own expressions.
+    pub flaws: Vec<Flaw>,
+}
+
+impl Fold {
+    pub(super) fn open(
+        plan: &Arc<FoldPlan>,
+        partition: i32,
+        first_offset: i64,
+        ledger: &Ledger,
+        store: &Store,
+    ) -> Result<Fold> {
+        let shelf = Shelf { build: plan.build, partition };
+        let saved: Option<Progress> = store.get(&shelf.progress())?;
+        let progress = saved.clone().unwrap_or_else(|| Progress {
+            first_offset,
+            first_time: None,
+            next_offset: first_offset,
+            oldest: Micros::MAX,
+            newest: Micros::MIN,
+            horizons: vec![Micros::MIN; plan.summary.tilt.levels().len()],
+            bad_values: BTreeMap::new(),
+        });
+        let account = plan.summary.is_index().then(|| Account::open(shelf, ledger, store)).transpose()?;
+        Ok(Fold { plan: plan.clone(), shelf, progress, saved, table: CellTable::new(shelf, &plan.summary), account })
+    }
+
+    pub fn plan(&self) -> &FoldPlan {
+        &self.plan
+    }
+
+    pub fn shelf(&self) -> Shelf {
+        self.shelf
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    pub fn account(&self) -> Option<&Account> {
+        self.account.as_ref()
+    }
+
+    pub fn account_mut(&mut self) -> Option<&mut Account> {
+        self.account.as_mut()
+    }
+
+    pub(super) fn reach(&mut self, offset: i64) {
+        self.progress.next_offset = self.progress.next_offset.max(offset);
+    }
+
+    /// For a build that has all the events of `other`, though it read from a later offset.
+    pub fn begin_like(&mut self, other: &Progress) {
+        (self.progress.first_offset, self.progress.first_time) = (other.first_offset, other.first_time);
+    }
+
+    /// For a topic made anew, whose offsets have nothing to do with the old one's.
+    pub(super) fn restart_at(&mut self, offset: i64) {
+        self.progress.next_offset = offset;
+    }
+
+    /// Folds the `fresh` rows. `shared_flaws` are those of the source's columns.
+    pub(super) fn apply(
+        &mut self,
+        events: &Events,
+        shared_flaws: &[Flaw],
+        fresh: &BooleanBuffer,
+        store: &Store,
+    ) -> Result<Folded> {
+        let (rows, mut flaws) = (&events.rows, Vec::new());
+        // One after another, so that a condition may guard the next.
+        let narrow = |mut wanted: BooleanBuffer, filters: &[NamedExpr], flaws: &mut _| -> Result<BooleanBuffer> {
+            for filter in filters {
+                wanted &= &RowExpr::holds(&filter.evaluate(rows, &wanted, flaws)?);
+            }
+            Ok(wanted)
+        };
+        let passed_filter = narrow(fresh.clone(), &self.plan.filters, &mut flaws)?;
+        let dimensions =
+            self.plan.dimensions.iter().map(|dimension| dimension.evaluate(rows, &passed_filter, &mut flaws));
+        let dimensions = dimensions.collect::<Result<Vec<_>>>()?;
+        let mut numbers = Vec::with_capacity(rows.num_rows());
+        passed_filter.set_slices().for_each(|(start, end)| numbers.extend(start..end));
+        let keys = (!dimensions.is_empty()).then(|| encode_keys(&dimensions, &numbers)).transpose()?;
+        let to_fold = Rows { times: &events.times, numbers: &numbers, keys: keys.as_ref() };
+        let cells = self.table.locate(&to_fold, &self.progress.horizons, store)?;
+
+        for input in &self.plan.inputs {
+            let wanted = narrow(passed_filter.clone(), &input.filters, &mut flaws)?;
+            let values: ArrayRef = match &input.value {
+                Some(value) => value.evaluate(rows, &wanted, &mut flaws)?,
+                None => Arc::new(BooleanArray::new(wanted.clone(), None)),
+            };
+            let only_wanted = |level: &Vec<u32>| {
+                level.iter().zip(&wanted).map(|(&cell, keep)| if keep { cell } else { NO_CELL }).collect()
+            };
+            let filtered: Option<Vec<_>> = (!input.filters.is_empty()).then(|| cells.iter().map(only_wanted).collect());
+            for &measure in &input.measures {
+                self.table.update(measure, &values, filtered.as_ref().unwrap_or(&cells))?;
+            }
+        }
+        self.progress.first_time = self.progress.first_time.or_else(|| Some(events.times[fresh.set_indices().next()?]));
+        for flaw in shared_flaws.iter().chain(&flaws).filter(|flaw| fresh.value(flaw.row)) {
+            self.note_bad_value(flaw, events.times[flaw.row]);
+        }
+        // The coarsest level is kept longest.
+        let coarsest = &cells[cells.len() - 1];
+        Ok(Folded {
+            passed_filter,
+            applied: BooleanBuffer::collect_bool(coarsest.len(), |row| coarsest[row] != NO_CELL),
+            flaws,
+        })
+    }
+
+    fn note_bad_value(&mut self, flaw: &Flaw, time: Micros) {
+        let Some((field, measures)) = flaw.field.as_ref().and_then(|field| Some((field, self.plan.touched_by(field)?)))
+        else {
+            return;
+        };
+        let first = || BadValues { count: 0, times: time..time + 1, measures: measures.clone() };
+        let bad = self.progress.bad_values.entry(field.clone()).or_insert_with(first);
+        bad.count += 1;
+        bad.times = bad.times.start.min(time)..bad.times.end.max(time + 1);
+    }
+
+    /// Takes note of events at `times`. A bucket expires only when it is old both by the events and by
+    /// the wall clock, so old files behave like live data, and one broken clock erases nothing.
+    pub fn advance(&mut self, times: Range<Micros>, now: Micros) {
+        let Progress { oldest, newest, horizons, .. } = &mut self.progress;
+        if !times.is_empty() {
+            (*oldest, *newest) = (times.start.min(*oldest), (times.end - 1).max(*newest));
+        }
+        for (horizon, level) in horizons.iter_mut().zip(self.plan.summary.tilt.levels()) {
+            *horizon = level.horizon(now.min(*newest), self.plan.summary.source.spelling.zone).max(*horizon);
+        }
+    }
+
+    /// The starts, within `times`, of a level's buckets that have cells, stored or not, in order.
+    pub fn bucket_starts(&self, level: usize, times: Range<Micros>, stored: &mut Cursor) -> Result<Vec<Micros>> {
+        let mut starts = stored.bucket_starts(self.shelf, level, times.clone())?;
+        starts.extend(self.table.bucket_starts(level).filter(|start| times.contains(start)));
+        starts.sort_unstable();
+        starts.dedup();
+        Ok(starts)
+    }
+
+    /// The cells of the `wanted` levels and buckets that the store does not have as they are.
+    pub fn unsaved_cells(&self, wanted: impl Fn(usize, Micros) -> bool) -> Entries {
+        let mut entries = Entries::default();
+        self.table.write_unsaved(wanted, &mut entries);
+        entries
+    }
+
+    pub(super) fn add_changes(&self, checkpoint: &mut Checkpoint, store: &Store) -> Result<()> {
+        if self.saved.as_ref() == Some(&self.progress) && !self.account.as_ref().is_some_and(Account::has_changed) {
+            return Ok(());
+        }
+        let (mut entries, horizons) = (Entries::default(), &self.progress.horizons);
+        entries.put(&[&self.shelf.progress()], &self.progress);
+        self.account.iter().try_for_each(|account| account.add_changes(&mut entries, store))?;
+        self.table.write_unsaved(|level, start| start >= horizons[level], &mut entries);
+        checkpoint.shelves.push(entries);
+        let moved = (0..horizons.len())
+            .filter(|&level| self.saved.as_ref().is_some_and(|saved| saved.horizons[level] < horizons[level]));
+        checkpoint.expired.extend(moved.map(|level| self.shelf.buckets(level, Micros::MIN..horizons[level])));
+        Ok(())
+    }
+
+    /// Cells stay in memory only while most of them are busy, so that memory follows the present.
+    pub(super) fn mark_saved(&mut self, evict: bool) {
+        self.saved = Some(self.progress.clone());
+        self.account.iter_mut().for_each(Account::mark_saved);
+        if evict || self.table.is_mostly_idle() {
+            self.table = CellTable::new(self.shelf, &self.plan.summary);
+        } else {
+            self.table.mark_saved();
+        }
+    }
+
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.table.memory_bytes() + self.account.as_ref().map_or(0, Account::memory_bytes)
+    }
+}

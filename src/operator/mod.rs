@@ -1,0 +1,21 @@
+//! The folds. They are synchronous, and are handed their records and their time.
+
+mod account;
+mod cells;
+mod events;
+mod fold;
+mod fold_plan;
+mod groups;
+mod index;
+mod lane;
+mod task;
+
+pub use account::{Ledger, Reject, Tally};
+pub use cells::saved_measures;
+pub use events::EventReader;
+pub use fold::{BadValues, Fold, Progress};
+pub use fold_plan::FoldPlan;
+pub use groups::{GroupTable, decode_keys};
+pub use index::IndexRow;
+pub use lane::LanePlan;
+pub use task::Task;

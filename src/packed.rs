@@ -1,0 +1,89 @@
+//! Many byte strings in one allocation.
+
+use std::ops::Range;
+
+#[derive(Debug, Default, Clone)]
+pub struct Packed {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+/// The first 16 bytes as a little-endian number, padded with zeros.
+#[inline(always)]
+pub fn head(bytes: &[u8]) -> u128 {
+    u128::from_le_bytes(bytes.first_chunk().copied().unwrap_or_else(|| {
+        let mut head = [0; 16];
+        head[..bytes.len()].copy_from_slice(bytes);
+        head
+    }))
+}
+
+/// Keeps the first `length` bytes of a [`head`].
+#[inline(always)]
+pub fn head_mask(length: usize) -> u128 {
+    u128::MAX.checked_shr(8 * 16u32.saturating_sub(length as u32)).unwrap_or(0)
+}
+
+impl Packed {
+    pub fn of(item: &[u8]) -> Packed {
+        Packed { bytes: item.to_vec(), ends: vec![item.len()] }
+    }
+
+    /// An item's [`head`]. Reading on into the next item and masking is quicker than copying.
+    #[inline(always)]
+    pub fn head(&self, index: usize) -> u128 {
+        let span = self.span(index);
+        head(&self.bytes[span.start..]) & head_mask(span.len())
+    }
+
+    #[inline]
+    pub fn push(&mut self, item: &[u8]) {
+        self.push_with(|bytes| bytes.extend_from_slice(item));
+    }
+
+    /// Adds whatever `write` appends as one item.
+    #[inline]
+    pub fn push_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        write(&mut self.bytes);
+        self.ends.push(self.bytes.len());
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    /// Where an item lies in [`Self::bytes`].
+    #[inline]
+    pub fn span(&self, index: usize) -> Range<usize> {
+        index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> &[u8] {
+        &self.bytes[self.span(index)]
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.len()).map(|index| self.get(index))
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.ends.clear();
+    }
+
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        self.bytes.capacity() + self.ends.capacity() * size_of::<usize>()
+    }
+}

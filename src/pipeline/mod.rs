@@ -1,0 +1,96 @@
+//! A pipeline file to a checked plan.
+
+mod options;
+mod problem;
+mod source;
+mod statement;
+mod summary;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+pub use problem::{Problem, Problems};
+pub use source::{Metadata, Source};
+use statement::Statement;
+pub use summary::{Measure, Summary};
+
+use crate::sql::syntax;
+
+#[derive(Debug)]
+pub struct Pipeline {
+    pub name: String,
+    /// The file, as written.
+    pub sql: String,
+    pub sources: Vec<Arc<Source>>,
+    /// One for each source.
+    pub indexes: Vec<Arc<Summary>>,
+    pub summaries: Vec<Arc<Summary>>,
+}
+
+impl Pipeline {
+    pub fn plan(sql: &str) -> Result<Pipeline, Problems> {
+        let mut problems = Vec::new();
+        let statements = statement::parse(sql, &mut problems);
+        let is_all_parsed = problems.is_empty();
+        let (mut name, mut sources, mut summaries) = (None, Vec::new(), Vec::new());
+        let (mut taken_names, mut unplanned_sources) = (HashSet::new(), HashSet::new());
+
+        for statement in &statements {
+            match statement {
+                Statement::Pipeline(identifier) => {
+                    if name.replace(syntax::name(identifier)).is_some() {
+                        problems.push(Problem::at(identifier.span, "a file has one CREATE PIPELINE"));
+                    } else if let Err(error) = crate::log::check_topic_name(&identifier.value) {
+                        problems
+                            .push(Problem::at(identifier.span, format!("a pipeline names its topics, and {error}")));
+                    }
+                    continue;
+                }
+                Statement::Source(declared) => match Source::plan(declared, &mut problems) {
+                    Some(source) => sources.push(Arc::new(source)),
+                    None => drop(unplanned_sources.insert(syntax::name(&declared.name))),
+                },
+                Statement::Summary(_) => {}
+            }
+            if !taken_names.insert(syntax::name(statement.name())) {
+                problems
+                    .push(Problem::at(statement.name().span, format!("the name {} is used twice", statement.name())));
+            }
+        }
+        for statement in &statements {
+            let Statement::Summary(declared) = statement else { continue };
+            // A source's problem would only be echoed by the summaries on it.
+            let is_broken =
+                |table: &String| unplanned_sources.contains(table) || !(is_all_parsed || taken_names.contains(table));
+            if !syntax::table_names(&declared.query).iter().any(is_broken) {
+                summaries.extend(Summary::plan(declared, &sources, &mut problems).map(Arc::new));
+            }
+        }
+        if is_all_parsed && name.is_none() {
+            problems.push(Problem::at_start("the file needs a name for the pipeline, as in: CREATE PIPELINE shop;"));
+        }
+        if problems.is_empty() && sources.is_empty() {
+            problems.push(Problem::at_start("the file needs a CREATE SOURCE"));
+        }
+        let indexes = sources.iter().map(|source| Arc::new(Summary::index(source))).collect();
+        match name {
+            Some(name) if problems.is_empty() => {
+                Ok(Pipeline { name, sql: sql.to_owned(), sources, indexes, summaries })
+            }
+            _ => Err(Problems::new(problems)),
+        }
+    }
+
+    pub fn source(&self, name: &str) -> Option<&Arc<Source>> {
+        self.sources.iter().find(|source| source.name == name)
+    }
+
+    pub fn summaries_of<'a>(&'a self, source: &'a Source) -> impl Iterator<Item = &'a Arc<Summary>> {
+        self.summaries.iter().filter(|summary| summary.source.name == source.name)
+    }
+
+    /// Each source's index, which has the source's name, and then the summaries.
+    pub fn indexes_and_summaries(&self) -> impl Iterator<Item = &Arc<Summary>> {
+        self.indexes.iter().chain(&self.summaries)
+    }
+}

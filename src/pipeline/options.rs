@@ -1,0 +1,57 @@
+//! The options of a `WITH (…)` clause.
+
+use anyhow::Result;
+use datafusion::sql::sqlparser::ast::{Expr, Spanned, SqlOption, Value};
+use datafusion::sql::sqlparser::tokenizer::Span;
+
+use super::Problem;
+use crate::sql::syntax;
+
+pub struct Options<'a> {
+    given: Vec<(String, String, Span)>,
+    problems: &'a mut Vec<Problem>,
+}
+
+impl<'a> Options<'a> {
+    /// Reports any option that is not `known`, not a text, or given twice.
+    pub fn new(options: &[SqlOption], known: &[&str], problems: &'a mut Vec<Problem>) -> Options<'a> {
+        let mut given: Vec<(String, String, Span)> = Vec::new();
+        for option in options {
+            let SqlOption::KeyValue { key, value } = option else {
+                problems.push(Problem::at(option.span(), "write an option as name = 'value'"));
+                continue;
+            };
+            let name = syntax::name(key);
+            let text = if let Expr::Value(value) = value
+                && let Value::SingleQuotedString(text) = &value.value
+            {
+                Some(text)
+            } else {
+                None
+            };
+            let mistake = match text {
+                _ if !known.contains(&name.as_str()) => {
+                    format!("there is no option {name}; the options are {}", known.join(", "))
+                }
+                _ if given.iter().any(|(earlier, ..)| *earlier == name) => format!("{name} is given twice"),
+                None => format!("the value of {name} needs single quotes"),
+                Some(text) => {
+                    given.push((name, text.clone(), value.span()));
+                    continue;
+                }
+            };
+            problems.push(Problem::at(key.span, mistake));
+        }
+        Options { given, problems }
+    }
+
+    /// `None` if the option is not given, or is wrong and has been reported.
+    pub fn get<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Option<T> {
+        let (_, text, span) = self.given.iter().find(|(given, ..)| given == name)?;
+        parse(text).inspect_err(|error| self.problems.push(Problem::at(*span, format!("{name}: {error}")))).ok()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.given.iter().any(|(given, ..)| given == name)
+    }
+}

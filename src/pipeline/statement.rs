@@ -1,0 +1,104 @@
+//! The statements of a pipeline file.
+
+use datafusion::sql::sqlparser::ast::{DataType, Expr, Ident, Query, SqlOption};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Span, Token};
+
+use super::Problem;
+use crate::sql::syntax;
+
+pub enum Statement {
+    Pipeline(Ident),
+    Source(DeclaredSource),
+    Summary(DeclaredSummary),
+}
+
+pub struct DeclaredSource {
+    pub name: Ident,
+    pub columns: Vec<DeclaredColumn>,
+    pub options: Vec<SqlOption>,
+}
+
+pub struct DeclaredColumn {
+    pub name: Ident,
+    pub kind: DataType,
+    pub computed: Option<Expr>,
+}
+
+pub struct DeclaredSummary {
+    pub name: Ident,
+    pub options: Vec<SqlOption>,
+    pub query: Box<Query>,
+}
+
+impl Statement {
+    pub fn name(&self) -> &Ident {
+        match self {
+            Statement::Pipeline(name) => name,
+            Statement::Source(source) => &source.name,
+            Statement::Summary(summary) => &summary.name,
+        }
+    }
+}
+
+/// After a mistake it goes on from the next statement, so that one run shows them all.
+pub fn parse(sql: &str, problems: &mut Vec<Problem>) -> Vec<Statement> {
+    let mut statements = Vec::new();
+    let mut parser = match syntax::parser(sql) {
+        Ok(parser) => parser,
+        Err(error) => {
+            problems.push(Problem::of_syntax(&error, Span::empty()));
+            return statements;
+        }
+    };
+    loop {
+        while parser.consume_token(&Token::SemiColon) {}
+        let (first, start) = (parser.peek_token(), parser.index());
+        if first.token == Token::EOF {
+            return statements;
+        }
+        match parse_statement(&mut parser) {
+            Ok(statement) => statements.push(statement),
+            Err(error) => {
+                problems.push(Problem::of_syntax(&error, first.span));
+                while parser.index() > start + 1 && parser.get_current_token().span != first.span {
+                    parser.prev_token();
+                }
+                while !matches!(parser.next_token().token, Token::SemiColon | Token::EOF) {}
+            }
+        }
+    }
+}
+
+fn parse_statement(parser: &mut Parser) -> Result<Statement, ParserError> {
+    parser.expect_keyword_is(Keyword::CREATE)?;
+    let kind = parser.next_token();
+    let statement = match kind.token.to_string().to_uppercase().as_str() {
+        "PIPELINE" => Statement::Pipeline(parser.parse_identifier()?),
+        "SOURCE" => {
+            let name = parser.parse_identifier()?;
+            parser.expect_token(&Token::LParen)?;
+            let columns = parser.parse_comma_separated0(parse_column, Token::RParen)?;
+            parser.expect_token(&Token::RParen)?;
+            Statement::Source(DeclaredSource { name, columns, options: parser.parse_options(Keyword::WITH)? })
+        }
+        "SUMMARY" => {
+            let (name, options) = (parser.parse_identifier()?, parser.parse_options(Keyword::WITH)?);
+            parser.expect_keyword_is(Keyword::AS)?;
+            Statement::Summary(DeclaredSummary { name, options, query: parser.parse_query()? })
+        }
+        _ => return parser.expected("PIPELINE, SOURCE or SUMMARY", kind),
+    };
+    match parser.peek_token() {
+        end if matches!(end.token, Token::SemiColon | Token::EOF) => Ok(statement),
+        other => parser.expected("; at the end of the statement", other),
+    }
+}
+
+/// The parser's own rule would take a column named `key` or `index` for a constraint.
+fn parse_column(parser: &mut Parser) -> Result<DeclaredColumn, ParserError> {
+    let (name, kind) = (parser.parse_identifier()?, parser.parse_data_type()?);
+    let computed = parser.parse_keyword(Keyword::AS).then(|| parser.parse_expr()).transpose()?;
+    Ok(DeclaredColumn { name, kind, computed })
+}

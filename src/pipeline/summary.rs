@@ -1,0 +1,253 @@
+//! `CREATE SUMMARY`: which cells are kept, and what each holds.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::Column;
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::sql::sqlparser::ast::{DuplicateTreatment, FunctionArguments, Query, Spanned};
+use datafusion::sql::sqlparser::tokenizer::Span;
+
+use super::options::Options;
+use super::statement::DeclaredSummary;
+use super::{Metadata, Problem, Source};
+use crate::sql::{self, Aggregation, RowExpr, syntax};
+use crate::summary::{Kind, values};
+use crate::time::{Micros, Tilt};
+
+/// Minutes for longer than topics are usually kept, and then hours, so that the index stays small.
+const INDEX_TILT: &str = "1 minute for 35 days, 1 hour";
+
+#[derive(Debug)]
+pub struct Summary {
+    pub name: String,
+    pub source: Arc<Source>,
+    pub tilt: Tilt,
+    pub filters: Vec<Expr>,
+    pub dimensions: Vec<(Expr, DataType)>,
+    pub measures: Vec<Measure>,
+    /// As written; an index has none.
+    pub query: Option<Box<Query>>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Measure {
+    pub kind: Kind,
+    /// `None` counts rows.
+    pub input: Option<Expr>,
+    pub input_type: DataType,
+    pub filters: Vec<Expr>,
+}
+
+impl Measure {
+    /// The measure that keeps what `call` folds.
+    pub fn of(call: &AggregateFunction, kind: Kind, source: &Source) -> Result<Measure> {
+        let argument = &call.params.args[0];
+        let counts_rows = kind == Kind::Count && argument.as_literal().is_some_and(|value| !value.is_null());
+        let input_type =
+            if counts_rows { DataType::Null } else { RowExpr::new(argument, &source.schema)?.kind().clone() };
+        ensure!(kind.takes(&input_type), "{} cannot take values of type {input_type}", call.func.name());
+        let filters = call.params.filter.clone().map_or(Vec::new(), |filter| split_conjunction_owned(*filter));
+        Ok(Measure { kind, input: (!counts_rows).then(|| argument.clone()), input_type, filters })
+    }
+
+    /// This measure over `from`, in the words of `to`.
+    pub fn translated(&self, from: &Source, to: &Source) -> Option<Measure> {
+        let translate = |expr: &Expr| from.translate(expr, to);
+        let input = self.input.as_ref().map_or(Some(None), |input| translate(input).map(Some))?;
+        Some(Measure { input, filters: self.filters.iter().map(translate).collect::<Option<_>>()?, ..self.clone() })
+    }
+}
+
+impl Summary {
+    pub const FUNCTIONS: &str =
+        "count, sum, min, max, avg, variance, stddev, approx_distinct, approx_quantile and approx_top_k";
+
+    pub(super) fn plan(
+        declared: &DeclaredSummary,
+        sources: &[Arc<Source>],
+        problems: &mut Vec<Problem>,
+    ) -> Option<Summary> {
+        let (span, earlier_problems) = (declared.name.span, problems.len());
+        let tilt = Options::new(&declared.options, &["tilt"], problems).get("tilt", str::parse);
+        let tilt = tilt.unwrap_or_else(|| Tilt::DEFAULT.parse().expect("the default tilt is valid"));
+        let tables = syntax::table_names(&declared.query);
+        let Some(source) = sources.iter().find(|source| tables.contains(&source.name)) else {
+            let names: Vec<_> = sources.iter().map(|source| source.name.as_str()).collect();
+            let message = format!(
+                "a summary selects FROM a source, and {} is none; the sources are: {}",
+                tables.join(", "),
+                names.join(", ")
+            );
+            problems.push(Problem::at(span, message));
+            return None;
+        };
+        let plan = source.plan_query((*declared.query).clone(), span, problems)?;
+        let aggregation = aggregation(&plan, &declared.query)
+            .inspect_err(|error| problems.push(Problem::at(span, error.to_string())))
+            .ok()?;
+
+        let mut summary = Summary {
+            name: syntax::name(&declared.name),
+            source: source.clone(),
+            tilt,
+            filters: aggregation.filters,
+            dimensions: Vec::new(),
+            measures: Vec::new(),
+            query: Some(declared.query.clone()),
+        };
+        for group in aggregation.groups {
+            problems.extend(summary.add_dimension(group).err().map(|error| Problem::at(span, error.to_string())));
+        }
+        for call in &aggregation.calls {
+            let place = || place_of(call, &declared.query).unwrap_or(span);
+            problems.extend(summary.add_measure(call).err().map(|error| Problem::at(place(), error.to_string())));
+        }
+        for filter in summary.filters.iter().chain(summary.measures.iter().flat_map(|measure| &measure.filters)) {
+            let message = |error| format!("a summary's filter may use only its own row: {error}");
+            problems.extend(RowExpr::new(filter, &source.schema).err().map(|error| Problem::at(span, message(error))));
+        }
+        (problems.len() == earlier_problems).then_some(summary)
+    }
+
+    fn add_dimension(&mut self, group: Expr) -> Result<()> {
+        ensure!(
+            !matches!(group, Expr::GroupingSet(_)),
+            "group a summary by plain columns; queries can then use ROLLUP and CUBE on them"
+        );
+        let kind = RowExpr::new(&group, &self.source.schema)?.kind().clone();
+        ensure!(
+            values::is_plain(&kind),
+            "a summary cannot be grouped by {}, which is a {kind}; group by its parts",
+            sql::display(&group)
+        );
+        if self.dimensions.iter().all(|(known, _)| *known != group) {
+            self.dimensions.push((group, kind));
+        }
+        Ok(())
+    }
+
+    fn add_measure(&mut self, call: &AggregateFunction) -> Result<()> {
+        let (name, argument) = (call.func.name(), call.params.args.first().map(sql::display).unwrap_or_default());
+        ensure!(
+            !call.params.distinct,
+            "{name}(DISTINCT {argument}) has no bound on its state; use approx_distinct({argument}), or group by {argument}"
+        );
+        let request =
+            sql::request_of(call).map_err(|error| anyhow!(sql::message(&error)))?.with_context(|| match name {
+                "median" | "percentile_cont" => {
+                    format!("{name} has no bound on its state; use approx_quantile({argument}, 0.5)")
+                }
+                _ => format!("a summary cannot keep {name}; it keeps {}", Summary::FUNCTIONS),
+            })?;
+        let measure = Measure::of(call, request.kind, &self.source)?;
+        if !self.measures.contains(&measure) {
+            self.measures.push(measure);
+        }
+        Ok(())
+    }
+
+    /// A source's index: for each bucket, how many events it has and their lowest and highest offset.
+    pub(super) fn index(source: &Arc<Source>) -> Summary {
+        let offset = Some(Expr::Column(Column::new_unqualified(Metadata::Offset.name())));
+        let measures = [(Kind::Count, None), (Kind::Min, offset.clone()), (Kind::Max, offset)]
+            .map(|(kind, input)| Measure { kind, input, input_type: DataType::Int64, filters: Vec::new() });
+        Summary {
+            name: source.name.clone(),
+            source: source.clone(),
+            tilt: INDEX_TILT.parse().expect("the index's tilt is valid"),
+            filters: Vec::new(),
+            dimensions: Vec::new(),
+            measures: measures.into(),
+            query: None,
+        }
+    }
+
+    pub fn is_index(&self) -> bool {
+        self.query.is_none()
+    }
+
+    /// This summary in the words of another source, if that has the same events and all that it needs.
+    pub fn on(&self, source: &Arc<Source>) -> Option<Summary> {
+        let translate = |expr: &Expr| self.source.translate(expr, source);
+        self.source.has_same_events(source).then_some(())?;
+        Some(Summary {
+            name: self.name.clone(),
+            source: source.clone(),
+            tilt: self.tilt.clone(),
+            filters: self.filters.iter().map(translate).collect::<Option<_>>()?,
+            dimensions: self
+                .dimensions
+                .iter()
+                .map(|(expr, kind)| Some((translate(expr)?, kind.clone())))
+                .collect::<Option<_>>()?,
+            measures: self
+                .measures
+                .iter()
+                .map(|measure| measure.translated(&self.source, source))
+                .collect::<Option<_>>()?,
+            query: self.query.clone(),
+        })
+    }
+
+    /// Whether both would make the same cells from the same log.
+    pub fn means_the_same(&self, other: &Summary) -> bool {
+        self.on(&other.source).is_some_and(|ours| {
+            ours.is_index() == other.is_index()
+                && (ours.tilt, ours.dimensions, ours.measures)
+                    == (other.tilt.clone(), other.dimensions.clone(), other.measures.clone())
+                && ours.filters.len() == other.filters.len()
+                && ours.filters.iter().all(|filter| other.filters.contains(filter))
+        })
+    }
+
+    /// The first boundary of the coarsest level from `time` on.
+    pub fn first_whole_bucket(&self, time: Micros) -> Micros {
+        let coarsest = self.tilt.levels()[self.tilt.levels().len() - 1].width;
+        if time == Micros::MIN { time } else { coarsest.bucket(time - 1, self.source.spelling.zone).end }
+    }
+
+    /// What a reader of its stored cells depends on, in words that do not change between releases.
+    pub fn shape(&self) -> String {
+        let dimensions = self.dimensions.iter().map(|(_, kind)| values::stored_as(kind));
+        let measures = self
+            .measures
+            .iter()
+            .map(|measure| format!("{:?} {}", measure.kind, values::stored_as(&measure.input_type)));
+        dimensions.chain(measures).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Every expression that is evaluated on the source's rows.
+    pub fn expressions(&self) -> impl Iterator<Item = &Expr> {
+        let of_measures = self.measures.iter().flat_map(|measure| measure.input.iter().chain(&measure.filters));
+        self.filters.iter().chain(self.dimensions.iter().map(|(expr, _)| expr)).chain(of_measures)
+    }
+}
+
+fn aggregation(plan: &LogicalPlan, query: &Query) -> Result<Aggregation> {
+    let has_having = query.body.as_select().is_some_and(|select| select.having.is_some());
+    match plan {
+        LogicalPlan::Projection(projection) => aggregation(&projection.input, query),
+        LogicalPlan::Aggregate(aggregate) if !has_having => {
+            Aggregation::of(aggregate).context("a summary aggregates one source, without joins or a second aggregate")
+        }
+        _ if Aggregation::selected(plan).is_some() => {
+            bail!("a summary needs an aggregate, such as count(*), or a GROUP BY")
+        }
+        _ => bail!(
+            "a summary is SELECT … FROM source [WHERE …] [GROUP BY …]; put HAVING, ORDER BY, LIMIT and windows in queries"
+        ),
+    }
+}
+
+/// Where a planned call was written.
+fn place_of(call: &AggregateFunction, query: &Query) -> Option<Span> {
+    let written = syntax::functions(query).into_iter().find(|function| {
+        let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment == Some(DuplicateTreatment::Distinct));
+        syntax::function_name(function) == call.func.name() && is_distinct == call.params.distinct
+    });
+    written.map(|function| function.name.span())
+}

@@ -1,0 +1,72 @@
+//! The catalog, with each of its definitions planned by the running binary.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::pipeline::{Pipeline, Source, Summary};
+use crate::store::{Build, BuildId, Catalog, Edition};
+
+pub struct Builds {
+    pub catalog: Catalog,
+    /// By their text.
+    pipelines: HashMap<String, Pipeline>,
+    summaries: BTreeMap<BuildId, Arc<Summary>>,
+}
+
+/// The live pipeline, or a branch.
+pub struct View<'a> {
+    pub builds: &'a Builds,
+    pub edition: &'a Edition,
+    pub pipeline: &'a Pipeline,
+}
+
+impl Builds {
+    pub fn plan(catalog: Catalog) -> Result<Builds> {
+        let all_builds = || catalog.builds.iter().chain(catalog.staged.iter().flat_map(|staged| &staged.builds));
+        let mut pipelines = HashMap::new();
+        for sql in catalog.in_use().map(|edition| &edition.sql).chain(all_builds().map(|(_, build)| &build.sql)) {
+            if !pipelines.contains_key(sql) {
+                pipelines
+                    .insert(sql.clone(), Pipeline::plan(sql).context("this release cannot plan a stored pipeline")?);
+            }
+        }
+        let summary = |(&id, build): (&BuildId, &Build)| {
+            let summary = pipelines[&build.sql].indexes_and_summaries().find(|summary| summary.name == build.name);
+            let summary =
+                summary.with_context(|| format!("the catalog is damaged: nothing is named {}", build.name))?;
+            ensure!(summary.shape() == build.shape, "this release would misread the stored cells of {}", build.name);
+            Ok((id, summary.clone()))
+        };
+        let summaries = all_builds().map(summary).collect::<Result<_>>()?;
+        Ok(Builds { catalog, pipelines, summaries })
+    }
+
+    pub fn view(&self, branch: Option<&str>) -> Result<View<'_>> {
+        let edition = self.catalog.edition(branch)?;
+        Ok(View { builds: self, edition, pipeline: &self.pipelines[&edition.sql] })
+    }
+
+    /// A build's definition, in the words of the file that made it.
+    pub fn summary(&self, build: BuildId) -> &Arc<Summary> {
+        &self.summaries[&build]
+    }
+
+    /// The index that has counted the most of `source`'s topic, and with the same times if any has.
+    pub fn index_of(&self, source: &Source) -> Option<BuildId> {
+        let indexes =
+            self.catalog.builds.iter().filter(|(id, build)| {
+                !build.is_dormant && build.topic == source.topic && self.summary(**id).is_index()
+            });
+        indexes
+            .min_by_key(|(id, build)| (!self.summary(**id).source.has_same_events(source), build.seam))
+            .map(|(id, _)| *id)
+    }
+}
+
+impl View<'_> {
+    pub fn index(&self, source: &Source) -> BuildId {
+        self.edition.builds[&source.name]
+    }
+}

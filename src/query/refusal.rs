@@ -1,0 +1,182 @@
+//! Why a query cannot be answered, and what would work.
+
+use anyhow::{Error, Result, anyhow, bail};
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::utils::grouping_set_to_exprlist;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use datafusion::sql::sqlparser::ast::Query;
+
+use super::constancy::witnesses;
+use super::{Reading, Uncovered};
+use crate::pipeline::{Pipeline, Source, Summary};
+use crate::sql::{self, Aggregation, display, syntax};
+use crate::store::Build;
+use crate::time::{self, EVENT_TIMES, Micros};
+
+pub fn check_tables(tables: &[String], query: &Query, pipeline: &Pipeline) -> Result<()> {
+    let is_defined_here = |name: &str| {
+        query.with.iter().flat_map(|with| &with.cte_tables).any(|table| syntax::name(&table.alias.name) == name)
+    };
+    match pipeline.summaries.iter().find(|summary| tables.contains(&summary.name) && !is_defined_here(&summary.name)) {
+        Some(summary) => {
+            bail!("{} is a summary; select FROM its source, {}, and it will be used", summary.name, summary.source.name)
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn of_events(source: &Source) -> Error {
+    anyhow!(
+        "{} can be asked only through aggregates, since summaries keep no single events. Aggregate it before any join, \
+         window or LIMIT, as in SELECT count(*) FROM {0}; or print the records with `rekap consume {}`",
+        source.name,
+        source.topic
+    )
+}
+
+pub fn call_text(call: &AggregateFunction) -> String {
+    let (name, params) = (call.func.name(), &call.params);
+    let mut arguments: Vec<_> = params.args.iter().map(display).collect();
+    // A bound needs the same measure as its estimate.
+    let name = name.split_once(" of ").map_or(name, |(_, estimate)| {
+        arguments.truncate(if estimate == "approx_quantile" { 2 } else { 1 });
+        estimate
+    });
+    let arguments = if name == "count" && arguments == ["1"] { "*".to_owned() } else { arguments.join(", ") };
+    let filter = params.filter.as_ref().map_or(String::new(), |filter| format!(" FILTER (WHERE {})", display(filter)));
+    format!("{name}({}{arguments}){filter}", if params.distinct { "DISTINCT " } else { "" })
+}
+
+/// `lacks` says what each summary is missing.
+pub fn of_mismatch(aggregation: &Aggregation, source: &Source, lacks: &[String]) -> Error {
+    let why = if lacks.is_empty() { format!("{} has none", source.name) } else { lacks.join("; ") };
+    let time = source.time_column();
+    let is_bucketed = |expr: &Expr| {
+        expr.column_refs().iter().all(|column| Some(*column) == time.try_as_col())
+            && !witnesses(expr, &time).contains(&time)
+    };
+    let groups = grouping_set_to_exprlist(&aggregation.groups).unwrap_or_default();
+    let mut dimensions: Vec<_> = groups.into_iter().filter(|group| !is_bucketed(group)).map(display).collect();
+    let (mut filters, mut calls, mut twins) = (Vec::new(), Vec::new(), Vec::new());
+    for filter in aggregation.filters.iter().filter(|filter| !is_bucketed(filter)) {
+        match filter {
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) if right.as_literal().is_some() => {
+                dimensions.push(display(left))
+            }
+            Expr::InList(list) => dimensions.push(display(&list.expr)),
+            Expr::InSubquery(list) => dimensions.push(display(&list.expr)),
+            _ => filters.push(display(filter)),
+        }
+    }
+    for call in &aggregation.calls {
+        let argument = call.params.args.first().map(display).unwrap_or_default();
+        let twin = match call.func.name() {
+            "count" if call.params.distinct => format!("approx_distinct({argument})"),
+            "median" | "percentile_cont" => {
+                format!("approx_quantile({argument}, {})", call.params.args.get(1).map_or("0.5".to_owned(), display))
+            }
+            _ if call.params.distinct => {
+                dimensions.push(argument);
+                continue;
+            }
+            _ if matches!(sql::request_of(call), Ok(Some(_))) => {
+                calls.push(call_text(call));
+                continue;
+            }
+            name => return anyhow!("no summary can keep {name}; summaries keep {}", Summary::FUNCTIONS),
+        };
+        twins.push(format!("\nAsk for {twin} instead of {}, which no summary can keep.", call_text(call)));
+        calls.push(twin);
+    }
+    let distinct = |texts: Vec<String>| {
+        texts
+            .iter()
+            .enumerate()
+            .filter(|(at, text)| !texts[..*at].contains(text))
+            .map(|(_, text)| text.clone())
+            .collect::<Vec<_>>()
+    };
+    let dimensions = distinct(dimensions);
+    let clause = |keyword: &str, parts: &[String], separator| {
+        if parts.is_empty() { String::new() } else { format!(" {keyword} {}", parts.join(separator)) }
+    };
+    let selected =
+        [dimensions.clone(), if calls.is_empty() { vec!["count(*)".to_owned()] } else { distinct(calls) }].concat();
+    anyhow!(
+        "no summary can answer this: {why}.{}\nThis one would; add it to the pipeline file and run `rekap replay FILE`:\n  CREATE SUMMARY wanted AS{} FROM {}{}{};",
+        twins.concat(),
+        clause("SELECT", &selected, ", "),
+        source.name,
+        clause("WHERE", &filters, " AND "),
+        clause("GROUP BY", &dimensions, ", "),
+    )
+}
+
+pub fn of_times(reading: &Reading, uncovered: &[Uncovered]) -> String {
+    let (summary, range) = (&reading.summary, &reading.program.time.range);
+    let (levels, zone, column) = (summary.tilt.levels(), summary.source.spelling.zone, &summary.source.event_time);
+    let show = |time| time::display(time, zone);
+    let horizon = |level: usize| uncovered.iter().map(|found| found.horizons[level]).fold(Micros::MIN, Micros::max);
+    let worst = uncovered.iter().max_by_key(|found| found.level.unwrap_or(usize::MAX)).expect("something is uncovered");
+    let Some(level) = worst.level else {
+        let from = show(horizon(levels.len() - 1));
+        return format!(
+            "{} has let everything before {from} expire, by its tilt '{}'. Ask WHERE {column} >= '{from}'",
+            summary.name, summary.tilt
+        );
+    };
+    let width = levels[level].width;
+    let mut message = format!(
+        "{} holds {} to {} only as one bucket of {width}, and the query needs part of it.",
+        summary.name,
+        show(worst.times.start),
+        show(worst.times.end)
+    );
+    let finest_bucket = |time| {
+        let held = (0..levels.len()).find(|&level| horizon(level) <= time).unwrap_or(levels.len() - 1);
+        levels[held].width.bucket(time, zone)
+    };
+    let first_whole =
+        || Some(finest_bucket(reading.window.start - 1).end).filter(|_| EVENT_TIMES.contains(&reading.window.start));
+    let start = EVENT_TIMES.contains(&range.start).then(|| match finest_bucket(range.start).start {
+        start if start < reading.window.start => first_whole().unwrap_or(start),
+        start => start,
+    });
+    let end = EVENT_TIMES.contains(&range.end).then(|| finest_bucket(range.end - 1).end);
+    if start.is_some_and(|start| start != range.start) || end.is_some_and(|end| end != range.end) {
+        let bounds = [(">=", start), ("<", end)]
+            .into_iter()
+            .filter_map(|(operator, bound)| Some(format!("{column} {operator} '{}'", show(bound?))));
+        message += &format!("\nThe nearest range that can be answered is {}", bounds.collect::<Vec<_>>().join(" AND "));
+    } else if let Some(finer) = level.checked_sub(1) {
+        message += &format!(
+            "\nUse whole buckets of {width}, or ask WHERE {column} >= '{}', from when there are buckets of {}",
+            show(horizon(finer)),
+            levels[finer].width
+        );
+    } else {
+        message +=
+            &format!("\nUse whole buckets of {width}, or give the summary a finer tilt and run `rekap replay FILE`");
+    }
+    message
+}
+
+pub fn of_seam(summary: &Summary, build: &Build) -> String {
+    let (zone, column) = (summary.source.spelling.zone, &summary.source.event_time);
+    let whole_from = time::display(summary.first_whole_bucket(build.seam), zone);
+    let before = if build.earlier.is_empty() {
+        "nothing holds the time before it"
+    } else {
+        "before it only an earlier definition has cells, which does not answer this query alike"
+    };
+    let join = if build.earlier.is_empty() {
+        ""
+    } else {
+        ", or join the two on purpose with `rekap promote --accept-history`"
+    };
+    format!(
+        "{} begins at its seam, {}: {before}.\nAsk WHERE {column} >= '{whole_from}'{join}",
+        summary.name,
+        time::display(build.seam, zone)
+    )
+}

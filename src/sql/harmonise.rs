@@ -1,0 +1,111 @@
+//! Settles the types of operands where DataFusion's own coercion would change the answer.
+//!
+//! - Beside a float, a decimal becomes a float, and not the other way round.
+//! - Dividing decimals gives a float, rather than cutting digits off.
+//! - Beside a time, a text, a date or a time without a zone is read in that time's zone.
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
+use datafusion::optimizer::AnalyzerRule;
+
+use crate::time::TimeParser;
+
+#[derive(Debug)]
+pub struct Harmonise;
+
+impl AnalyzerRule for Harmonise {
+    fn name(&self) -> &str {
+        "harmonise"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        rewrite_expressions(plan, harmonise)
+    }
+}
+
+/// Applies `rewrite` to every expression from the leaves up, keeping the names of columns.
+pub(super) fn rewrite_expressions(plan: LogicalPlan, rewrite: fn(Expr, &DFSchema) -> Expr) -> Result<LogicalPlan> {
+    let rewritten = plan.transform_up_with_subqueries(|plan| {
+        let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+        let plan = plan.map_expressions(|expr| {
+            let name = names.save(&expr);
+            Ok(expr
+                .transform_up(|expr| Ok(Transformed::yes(rewrite(expr, &schema))))?
+                .update_data(|expr| name.restore(expr)))
+        })?;
+        Ok(Transformed::yes(plan.data.recompute_schema()?))
+    });
+    Ok(rewritten?.data)
+}
+
+fn harmonise(mut expr: Expr, schema: &DFSchema) -> Expr {
+    match &mut expr {
+        Expr::Cast(cast) if is_zoned(cast.field.data_type()) => {
+            return to_time(std::mem::take(&mut cast.expr), cast.field.data_type(), schema);
+        }
+        Expr::BinaryExpr(binary) if binary.op != Operator::StringConcat => {
+            let (is_division, texts_are_times) = (binary.op == Operator::Divide, binary.op != Operator::Plus);
+            unify(vec![&mut binary.left, &mut binary.right], is_division, texts_are_times, schema);
+        }
+        Expr::Between(between) => {
+            unify(vec![&mut between.expr, &mut between.low, &mut between.high], false, true, schema)
+        }
+        Expr::InList(list) => unify(list.list.iter_mut().chain([&mut *list.expr]).collect(), false, true, schema),
+        Expr::Case(case) => {
+            let (whens, thens): (Vec<_>, Vec<_>) =
+                case.when_then_expr.iter_mut().map(|(when, then)| (&mut **when, &mut **then)).unzip();
+            unify(whens.into_iter().chain(case.expr.as_deref_mut()).collect(), false, true, schema);
+            unify(thens.into_iter().chain(case.else_expr.as_deref_mut()).collect(), false, true, schema);
+        }
+        Expr::ScalarFunction(call) if ["coalesce", "greatest", "least", "nullif", "nvl"].contains(&call.name()) => {
+            unify(call.args.iter_mut().collect(), false, true, schema);
+        }
+        _ => {}
+    }
+    expr
+}
+
+fn is_zoned(kind: &DataType) -> bool {
+    matches!(kind, DataType::Timestamp(_, Some(_)))
+}
+
+fn unify(operands: Vec<&mut Expr>, is_division: bool, texts_are_times: bool, schema: &DFSchema) {
+    // An operand that has no type is left for type coercion to explain.
+    let kinds: Vec<_> = operands.iter().map(|operand| operand.get_type(schema).unwrap_or(DataType::Null)).collect();
+    let wants_floats =
+        kinds.iter().any(DataType::is_floating) || (is_division && kinds.iter().all(DataType::is_numeric));
+    let zoned = operands.iter().zip(&kinds).filter(|(_, kind)| is_zoned(kind));
+    let time_type = zoned.min_by_key(|(operand, _)| !operand.any_column_refs()).map(|(_, kind)| kind.clone());
+    for (operand, kind) in operands.into_iter().zip(&kinds) {
+        let is_time = matches!(kind, DataType::Timestamp(..) | DataType::Date32 | DataType::Date64)
+            || (texts_are_times && kind.is_string());
+        match &time_type {
+            Some(time_type) if is_time => *operand = to_time(std::mem::take(operand), time_type, schema),
+            _ if wants_floats && kind.is_decimal() => *operand = cast(std::mem::take(operand), DataType::Float64),
+            _ => {}
+        }
+    }
+}
+
+fn to_time(expr: Expr, time_type: &DataType, schema: &DFSchema) -> Expr {
+    if let (Expr::Literal(value, _), DataType::Timestamp(TimeUnit::Microsecond, Some(zone))) = (&expr, time_type)
+        && let (Some(Some(text)), Ok(parsed_zone)) = (value.try_as_str(), zone.parse())
+        && let Some(time) = TimeParser::standard(parsed_zone).parse(text.trim().as_bytes())
+    {
+        return lit(ScalarValue::TimestampMicrosecond(Some(time), Some(zone.clone())));
+    }
+    match expr.get_type(schema) {
+        Ok(kind) if kind == *time_type => expr,
+        // Cast directly, a date would be midnight in UTC.
+        Ok(DataType::Date32 | DataType::Date64) => {
+            cast(cast(expr, DataType::Timestamp(TimeUnit::Microsecond, None)), time_type.clone())
+        }
+        _ => cast(expr, time_type.clone()),
+    }
+}

@@ -1,0 +1,74 @@
+//! DataFusion's session, with our functions and the rules that keep its answers right.
+
+mod accumulator;
+mod aggregate;
+mod aggregation;
+mod checked;
+mod harmonise;
+mod memory;
+mod planner;
+mod row_expr;
+pub mod syntax;
+
+pub use aggregate::{Request, merging, request_of};
+pub use aggregation::{Aggregation, SourceTable, source_name};
+pub use checked::as_operator;
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::error::DataFusionError;
+use datafusion::logical_expr::Expr;
+pub use memory::QueryMemory;
+pub use planner::{Planner, is_aggregate, is_repeatable};
+pub use row_expr::{Failure, RowExpr};
+
+use crate::time::Zone;
+
+/// For threads that plan or evaluate: expressions are walked recursively.
+pub const STACK_BYTES: usize = 64 << 20;
+
+/// Every time is held in microseconds, in its source's zone.
+pub fn timestamp_type(zone: Zone) -> DataType {
+    DataType::Timestamp(TimeUnit::Microsecond, Some(zone.name().into()))
+}
+
+/// A planned expression, about as its author wrote it.
+pub fn display(expr: &Expr) -> String {
+    let plain = expr.clone().transform_up(|expr| {
+        Ok(Transformed::yes(match expr {
+            Expr::Cast(cast) if !matches!(cast.field.data_type(), DataType::Date32) => *cast.expr,
+            Expr::Literal(value, _) => Expr::Column(datafusion::common::Column::new_unqualified(literal_text(&value))),
+            Expr::ScalarFunction(call) if call.name() == "get_field" => {
+                let path: Vec<_> =
+                    call.args.iter().map(|part| part.human_display().to_string().replace('\'', "")).collect();
+                Expr::Column(datafusion::common::Column::new_unqualified(path.join(".")))
+            }
+            other => as_operator(&other).map_or(other, Expr::BinaryExpr),
+        }))
+    });
+    plain.map_or_else(|_| expr.to_string(), |plain| plain.data.human_display().to_string())
+}
+
+fn literal_text(value: &datafusion::common::ScalarValue) -> String {
+    let text =
+        value.to_array().ok().and_then(|array| datafusion::arrow::util::display::array_value_to_string(&array, 0).ok());
+    match text {
+        Some(text) if value.data_type().is_numeric() || value.data_type() == DataType::Boolean => text,
+        Some(text) if !value.is_null() => format!("'{}'", text.replace('\'', "''")),
+        _ => "NULL".to_owned(),
+    }
+}
+
+/// The cause of an error, without the layers that DataFusion wraps it in.
+pub fn message(error: &DataFusionError) -> String {
+    let message = match error.find_root() {
+        DataFusionError::Collection(errors) => return errors.iter().map(message).collect::<Vec<_>>().join("; "),
+        DataFusionError::SQL(error, _) => error.to_string().replace("sql parser error: ", ""),
+        DataFusionError::NotImplemented(what) => format!("not supported: {what}"),
+        root => root.message().into_owned(),
+    };
+    message.split("\n\tCandidate functions").next().unwrap_or_default().trim().replace('\n', " ")
+}
+
+fn external(error: anyhow::Error) -> DataFusionError {
+    DataFusionError::Execution(format!("{error:#}"))
+}

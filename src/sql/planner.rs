@@ -1,0 +1,223 @@
+//! The one way from SQL to a plan, and from a plan to rows.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{TableReference, plan_datafusion_err};
+use datafusion::config::ConfigOptions;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults};
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
+use datafusion::logical_expr::{
+    AggregateUDF, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, Volatility, WindowUDF,
+};
+use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
+use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
+use datafusion::optimizer::push_down_filter::PushDownFilter;
+use datafusion::optimizer::replace_distinct_aggregate::ReplaceDistinctWithAggregate;
+use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
+use datafusion::optimizer::{Analyzer, Optimizer};
+use datafusion::prelude::{SQLOptions, SessionConfig};
+use datafusion::sql::planner::{ParserOptions, SqlToRel};
+use datafusion::sql::sqlparser::ast;
+
+use super::checked::CheckedArithmetic;
+use super::harmonise::Harmonise;
+use super::{QueryMemory, aggregate, syntax, timestamp_type};
+use crate::time::Zone;
+
+struct Functions {
+    scalar: HashMap<String, Arc<ScalarUDF>>,
+    higher_order: HashMap<String, Arc<HigherOrderUDF>>,
+    aggregate: HashMap<String, Arc<AggregateUDF>>,
+    window: HashMap<String, Arc<WindowUDF>>,
+    planners: Vec<Arc<dyn ExprPlanner>>,
+}
+
+static FUNCTIONS: LazyLock<Functions> = LazyLock::new(|| {
+    macro_rules! by_name {
+        ($functions:expr) => {{
+            let mut named = HashMap::new();
+            for function in $functions {
+                for name in function.aliases().iter().map(String::as_str).chain([function.name()]) {
+                    named.insert(name.to_owned(), function.clone());
+                }
+            }
+            named
+        }};
+    }
+    // DataFusion's own approximations have no bounds.
+    let exact = SessionStateDefaults::default_aggregate_functions()
+        .into_iter()
+        .filter(|function| !function.name().starts_with("approx_"));
+    Functions {
+        scalar: by_name!(SessionStateDefaults::default_scalar_functions()),
+        higher_order: by_name!(SessionStateDefaults::default_higher_order_functions()),
+        aggregate: by_name!(exact.chain(aggregate::functions())),
+        window: by_name!(SessionStateDefaults::default_window_functions()),
+        planners: SessionStateDefaults::default_expr_planners(),
+    }
+});
+
+/// False for functions of the wall clock or of chance.
+pub fn is_repeatable(function: &str) -> bool {
+    FUNCTIONS.scalar.get(function).is_none_or(|function| function.signature().volatility == Volatility::Immutable)
+}
+
+pub fn is_aggregate(function: &str) -> bool {
+    FUNCTIONS.aggregate.contains_key(function)
+}
+
+/// Plans and runs one statement, in one time zone and at one `now()`.
+pub struct Planner {
+    zone: Zone,
+    state: SessionState,
+    memory: Arc<QueryMemory>,
+    tables: Vec<(TableReference, Arc<dyn TableSource>)>,
+}
+
+impl Planner {
+    pub fn new(zone: Zone, memory: Arc<QueryMemory>) -> Result<Planner> {
+        // With one partition and no spilling, floats and sketches always merge in the same order.
+        let mut config = SessionConfig::new().with_target_partitions(1).with_create_default_catalog_and_schema(false);
+        let options = config.options_mut();
+        options.execution.time_zone = Some(zone.name().to_owned());
+        options.execution.skip_partial_aggregation_probe_ratio_threshold = 1.0;
+        options.execution.skip_physical_aggregate_schema_check = true;
+        let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+        let runtime = RuntimeEnvBuilder::new().with_memory_pool(memory.clone()).with_disk_manager_builder(no_disk);
+        let mut state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(runtime.build_arc()?)
+            .with_analyzer_rules(Vec::new())
+            .with_aggregate_functions(FUNCTIONS.aggregate.get("first_value").cloned().into_iter().collect())
+            .build();
+        state.mark_start_execution();
+        Ok(Planner { zone, state, memory, tables: Vec::new() })
+    }
+
+    pub fn add_table(&mut self, name: TableReference, table: Arc<dyn TableSource>) {
+        self.tables.push((name, table));
+    }
+
+    /// Plans as far as two spellings of one thing become equal: typed, simplified, and with filters
+    /// next to their tables.
+    pub fn plan(&self, mut query: ast::Query) -> Result<LogicalPlan> {
+        syntax::desugar(&mut query).map_err(DataFusionError::Plan)?;
+        let options = ParserOptions::new()
+            .with_parse_float_as_decimal(true)
+            .with_map_string_types_to_utf8view(false)
+            .with_collect_spans(true);
+        let plan =
+            SqlToRel::new_with_options(self, options).sql_statement_to_plan(ast::Statement::Query(Box::new(query)))?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)?;
+        let analyzer = Analyzer::with_rules(vec![
+            Arc::new(ResolveGroupingFunction::new()),
+            Arc::new(Harmonise),
+            Arc::new(TypeCoercion::new()),
+            Arc::new(CheckedArithmetic),
+        ]);
+        let normaliser = Optimizer::with_rules(vec![
+            Arc::new(SimplifyExpressions::new()),
+            Arc::new(ReplaceDistinctWithAggregate::new()),
+            Arc::new(PushDownFilter::new()),
+        ]);
+        normaliser.optimize(analyzer.execute_and_check(plan, self.options(), |_, _| {})?, &self.state, |_, _| {})
+    }
+
+    /// It blocks. Its runtime has one thread, so that a plan's branches always interleave alike.
+    pub fn run(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
+        tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+            let physical = self.state.create_physical_plan(plan).await?;
+            let schema = physical.schema();
+            let batches = datafusion::physical_plan::collect_partitioned(physical, self.state.task_ctx()).await;
+            self.memory.check()?;
+            Ok(concat_batches(&schema, batches?.iter().flatten())?)
+        })
+    }
+}
+
+impl ContextProvider for Planner {
+    fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>> {
+        self.tables.iter().find(|(known, _)| *known == name).map(|(_, table)| table.clone()).ok_or_else(|| {
+            let known: Vec<_> = self.tables.iter().map(|(known, _)| known.to_string()).collect();
+            plan_datafusion_err!("there is no table {name}; the tables are {}", known.join(", "))
+        })
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        &FUNCTIONS.planners
+    }
+
+    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
+        Some(Arc::new(ZonedTimestamps(self.zone)))
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        let function = FUNCTIONS.scalar.get(name)?;
+        Some(function.inner().with_updated_config(self.options()).map_or_else(|| function.clone(), Arc::new))
+    }
+
+    fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
+        FUNCTIONS.higher_order.get(name).cloned()
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        FUNCTIONS.aggregate.get(name).cloned()
+    }
+
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        FUNCTIONS.window.get(name).cloned()
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        self.state.config_options()
+    }
+
+    fn udf_names(&self) -> Vec<String> {
+        suggestible(&FUNCTIONS.scalar)
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        suggestible(&FUNCTIONS.higher_order)
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        suggestible(&FUNCTIONS.aggregate)
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        suggestible(&FUNCTIONS.window)
+    }
+}
+
+/// Names to offer for a misspelt one, in a steady order. Those with a space are internal.
+fn suggestible<T>(functions: &HashMap<String, T>) -> Vec<String> {
+    let mut names: Vec<_> = functions.keys().filter(|name| !name.contains(' ')).cloned().collect();
+    names.sort();
+    names
+}
+
+/// Makes SQL's `TIMESTAMP` the same type as a source's.
+#[derive(Debug)]
+struct ZonedTimestamps(Zone);
+
+impl TypePlanner for ZonedTimestamps {
+    fn plan_type_field(&self, sql_type: &ast::DataType) -> Result<Option<FieldRef>> {
+        Ok(matches!(sql_type, ast::DataType::Timestamp(..))
+            .then(|| Arc::new(Field::new("", timestamp_type(self.0), true))))
+    }
+}

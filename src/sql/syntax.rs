@@ -1,0 +1,151 @@
+//! Parsing SQL, and what is settled on its syntax before it is planned.
+
+use std::ops::ControlFlow;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use datafusion::sql::sqlparser::ast::{
+    CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Query,
+    SelectItem, SetExpr, Statement, Value, Visit, VisitMut, visit_expressions, visit_expressions_mut, visit_relations,
+};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+
+pub const MAX_SQL_BYTES: usize = 1 << 20;
+/// A chain of operators nests without brackets, so the parser's own depth limit misses it.
+const MAX_OPERATORS: usize = 2000;
+
+pub fn parser(sql: &str) -> Result<Parser<'static>, ParserError> {
+    let refuse = |what: String| Err(ParserError::ParserError(what));
+    if sql.len() > MAX_SQL_BYTES {
+        return refuse(format!("the SQL has {} bytes, and at most {MAX_SQL_BYTES} are allowed", sql.len()));
+    }
+    let tokens = Tokenizer::new(&GenericDialect, sql.trim_start_matches('\u{feff}')).tokenize_with_location()?;
+    let is_operator = |token: &Token| match token {
+        Token::Word(word) => {
+            ["AND", "OR", "UNION", "JOIN", "IS"].iter().any(|name| word.value.eq_ignore_ascii_case(name))
+        }
+        other => matches!(
+            other,
+            Token::Plus | Token::Minus | Token::Mul | Token::Div | Token::StringConcat | Token::DoubleColon
+        ),
+    };
+    for statement in tokens.split(|token| token.token == Token::SemiColon) {
+        if statement.iter().filter(|token| is_operator(&token.token)).count() > MAX_OPERATORS {
+            return refuse(format!("a statement may have at most {MAX_OPERATORS} operators; use IN for long lists"));
+        }
+    }
+    Ok(Parser::new(&GenericDialect).with_tokens_with_locations(tokens))
+}
+
+/// Parses one `SELECT`. Nothing else gets further, so no statement can write or reach a file.
+pub fn parse_query(sql: &str) -> Result<Query> {
+    let statements = parser(sql).and_then(|mut parser| parser.parse_statements());
+    let mut statements =
+        statements.map_err(|error| anyhow!("{}", error.to_string().replace("sql parser error: ", "")))?;
+    ensure!(statements.len() == 1, "give one SELECT at a time, not {}", statements.len());
+    match statements.remove(0) {
+        Statement::Query(query) => Ok(*query),
+        _ => bail!("only SELECT can be asked; summaries are defined in the pipeline file"),
+    }
+}
+
+/// An unquoted name is the same in any letter case.
+pub fn name(identifier: &Ident) -> String {
+    if identifier.quote_style.is_some() { identifier.value.clone() } else { identifier.value.to_ascii_lowercase() }
+}
+
+fn last_name(path: &ObjectName) -> String {
+    path.0.last().and_then(|part| part.as_ident()).map(name).unwrap_or_default()
+}
+
+pub fn function_name(function: &Function) -> String {
+    last_name(&function.name)
+}
+
+pub fn table_names(query: &Query) -> Vec<String> {
+    let mut names = Vec::new();
+    let _ = visit_relations(query, |table| {
+        names.push(last_name(table));
+        ControlFlow::<()>::Continue(())
+    });
+    names
+}
+
+pub fn functions(node: &impl Visit) -> Vec<Function> {
+    let mut found = Vec::new();
+    let _ = visit_expressions(node, |expr| {
+        if let Expr::Function(function) = expr {
+            found.push(function.clone());
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    found
+}
+
+/// For each column of the answer, its expression as written, if it has no name of its own.
+pub fn written_names(query: &Query) -> Vec<Option<String>> {
+    let mut body = &*query.body;
+    while let SetExpr::SetOperation { left, .. } = body {
+        body = left;
+    }
+    let SetExpr::Select(select) = body else { return Vec::new() };
+    let written = |item: &SelectItem| match item {
+        SelectItem::UnnamedExpr(Expr::Identifier(_)) | SelectItem::ExprWithAlias { .. } => Some(None),
+        SelectItem::UnnamedExpr(Expr::CompoundIdentifier(path)) => Some(path.last().map(name)),
+        SelectItem::UnnamedExpr(expr) => Some(Some(expr.to_string())),
+        _ => None,
+    };
+    select.projection.iter().map_while(written).collect()
+}
+
+pub fn cast(expr: Expr, data_type: DataType) -> Expr {
+    Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
+}
+
+pub(super) fn desugar(node: &mut impl VisitMut) -> Result<(), String> {
+    let outcome = visit_expressions_mut(node, |expr| {
+        match expr {
+            Expr::Function(function) if ["lower_bound", "upper_bound"].contains(&function_name(function).as_str()) => {
+                match bound_call(function) {
+                    Some(call) => *function = call,
+                    None => return ControlFlow::Break(bound_usage(function)),
+                }
+            }
+            // Other numbers are planned as decimals, so that they are exact.
+            Expr::Value(value) => {
+                if let Value::Number(number, _) = &value.value
+                    && number.contains(['e', 'E'])
+                {
+                    *expr = cast(Expr::value(Value::SingleQuotedString(number.clone())), DataType::DoublePrecision);
+                }
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    });
+    outcome.break_value().map_or(Ok(()), Err)
+}
+
+/// Turns `lower_bound(approx_x(a), c)` into the aggregate `lower_bound of approx_x(a, c)`.
+fn bound_call(bound: &Function) -> Option<Function> {
+    let FunctionArguments::List(arguments) = &bound.args else { return None };
+    let (FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Function(inner))), confidence) =
+        arguments.args.split_first()?
+    else {
+        return None;
+    };
+    let mut call = inner.clone();
+    let name = super::aggregate::bound_name(&function_name(bound), &function_name(inner))?;
+    call.name = ObjectName::from(vec![Ident::with_span(inner.name.0.first()?.as_ident()?.span, name)]);
+    let FunctionArguments::List(inner_arguments) = &mut call.args else { return None };
+    inner_arguments.args.extend_from_slice(confidence);
+    (bound.filter.is_none() && bound.over.is_none()).then_some(call)
+}
+
+fn bound_usage(bound: &Function) -> String {
+    let name = function_name(bound);
+    format!(
+        "{name} wraps a call of approx_distinct or approx_quantile, as in {name}(approx_distinct(x), 0.99); approx_top_k lists its own bounds"
+    )
+}

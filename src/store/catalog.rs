@@ -1,0 +1,201 @@
+//! The catalog: the pipeline, its branches and its builds. It changes only by applying commands in order.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+use crate::time::Micros;
+
+pub type BuildId = u32;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Catalog {
+    last_build: BuildId,
+    /// Every finished build. One that neither the live edition nor a branch reaches is retired.
+    pub builds: BTreeMap<BuildId, Build>,
+    pub live: Option<Edition>,
+    /// What `rollback` returns to, the latest last.
+    pub previous: Vec<Edition>,
+    pub branches: BTreeMap<String, Edition>,
+    pub staged: Option<Staged>,
+    /// Builds whose cells may be deleted.
+    pub discarded: Vec<BuildId>,
+}
+
+/// One computation of a summary, or of a source's index.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    /// The pipeline file that defined it, and its name there.
+    pub sql: String,
+    pub name: String,
+    pub topic: String,
+    /// The types of its dimensions and measures, which a later release must plan alike.
+    pub shape: String,
+    /// The time from which the log was whole when it was built; `Micros::MIN` if all of it was.
+    pub seam: Micros,
+    /// The builds that serve times before the seam.
+    pub earlier: Vec<BuildId>,
+    /// Times after the seam for which the log had lost records, because those were dated in the future.
+    pub holes: Vec<Range<Micros>>,
+    /// Retired, and no longer folded, since nothing else reads its topic.
+    pub is_dormant: bool,
+}
+
+/// A pipeline file, and the build behind each of its names.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Edition {
+    pub sql: String,
+    pub builds: BTreeMap<String, BuildId>,
+    /// Builds whose earlier builds count as their history, whatever those mean.
+    pub joined: BTreeSet<BuildId>,
+}
+
+/// A replay's unfinished builds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Staged {
+    /// A replay with the same purpose resumes them.
+    pub purpose: String,
+    pub builds: BTreeMap<BuildId, Build>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Command {
+    /// Mints empty builds, with rising ids, and discards any that were staged before.
+    Stage {
+        purpose: String,
+        builds: Vec<Build>,
+    },
+    /// Ends a replay, discarding the staged builds that are not `finished`.
+    Finish {
+        finished: BTreeMap<BuildId, Build>,
+        /// Old builds to discard, each with the finished one that takes its place everywhere.
+        replaced: BTreeMap<BuildId, BuildId>,
+        /// Becomes live, or the branch.
+        edition: Option<Edition>,
+        branch: Option<String>,
+    },
+    /// Adopts another wording of the live pipeline.
+    Reword(Edition),
+    Promote {
+        branch: Option<String>,
+        accept_history: bool,
+    },
+    Rollback,
+    Drop {
+        branch: Option<String>,
+        builds: BTreeSet<BuildId>,
+    },
+    /// The discarded builds' cells are gone.
+    Swept,
+}
+
+impl Catalog {
+    /// The live edition, or a branch.
+    pub fn edition(&self, branch: Option<&str>) -> Result<&Edition> {
+        let Some(name) = branch else {
+            return self
+                .live
+                .as_ref()
+                .context("there is no pipeline here yet; start one with `rekap run FILE`, or give --data-dir");
+        };
+        self.branches.get(name).with_context(|| match self.branches.keys().cloned().collect::<Vec<_>>().join(", ") {
+            known if known.is_empty() => {
+                format!("there is no branch {name}; make one with `rekap replay FILE --as {name}`")
+            }
+            known => format!("there is no branch {name}; the branches are {known}"),
+        })
+    }
+
+    /// The builds of some editions, and those that serve their history.
+    pub fn reached_from<'a>(&self, editions: impl IntoIterator<Item = &'a Edition>) -> BTreeSet<BuildId> {
+        let mut pending: Vec<_> = editions.into_iter().flat_map(|edition| edition.builds.values().copied()).collect();
+        let mut reached = BTreeSet::new();
+        while let Some(build) = pending.pop() {
+            if reached.insert(build) {
+                pending.extend(&self.builds[&build].earlier);
+            }
+        }
+        reached
+    }
+
+    pub fn in_use(&self) -> impl Iterator<Item = &Edition> {
+        self.live.iter().chain(self.branches.values())
+    }
+
+    pub fn apply(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Stage { purpose, builds } => {
+                self.discarded.extend(self.staged.take().into_iter().flat_map(|staged| staged.builds.into_keys()));
+                let first = self.last_build + 1;
+                self.last_build += builds.len() as BuildId;
+                self.staged = Some(Staged { purpose, builds: (first..).zip(builds).collect() });
+            }
+            Command::Finish { finished, replaced, edition, branch } => {
+                let staged = self.staged.take().into_iter().flat_map(|staged| staged.builds.into_keys());
+                self.discarded.extend(staged.filter(|build| !finished.contains_key(build)));
+                self.builds.extend(finished);
+                self.replace(&replaced);
+                match (edition, branch) {
+                    (Some(edition), Some(branch)) => drop(self.branches.insert(branch, edition)),
+                    (Some(edition), None) => self.make_live(edition),
+                    (None, _) => {}
+                }
+            }
+            Command::Reword(edition) => self.live = Some(edition),
+            Command::Promote { branch, accept_history } => {
+                let mut edition = self.edition(branch.as_deref())?.clone();
+                if accept_history {
+                    let with_history = edition.builds.values().filter(|build| !self.builds[build].earlier.is_empty());
+                    edition.joined.extend(with_history);
+                }
+                branch.map(|branch| self.branches.remove(&branch));
+                self.make_live(edition);
+            }
+            Command::Rollback => {
+                self.live = Some(self.previous.pop().context("there is no earlier pipeline to roll back to")?)
+            }
+            Command::Drop { branch, builds } => {
+                branch.map(|branch| self.branches.remove(&branch));
+                let is_intact = |edition: &Edition| !edition.builds.values().any(|build| builds.contains(build));
+                ensure!(self.in_use().all(is_intact), "a build that is in use cannot be dropped");
+                self.previous.retain(is_intact);
+                self.builds.retain(|build, _| !builds.contains(build));
+                self.builds.values_mut().for_each(|build| build.earlier.retain(|earlier| !builds.contains(earlier)));
+                self.discarded.extend(builds);
+            }
+            Command::Swept => self.discarded.clear(),
+        }
+        self.settle_dormancy();
+        Ok(())
+    }
+
+    fn make_live(&mut self, edition: Edition) {
+        let is_change = |before: &Edition| {
+            (&before.builds, &before.joined) != (&edition.builds, &edition.joined) || before.sql != edition.sql
+        };
+        self.previous.extend(self.live.take().filter(is_change));
+        self.live = Some(edition);
+    }
+
+    fn replace(&mut self, replaced: &BTreeMap<BuildId, BuildId>) {
+        let successor = |build: &BuildId| *replaced.get(build).unwrap_or(build);
+        for edition in self.live.iter_mut().chain(&mut self.previous).chain(self.branches.values_mut()) {
+            edition.builds.values_mut().for_each(|build| *build = successor(build));
+            edition.joined = edition.joined.iter().map(successor).collect();
+        }
+        self.builds.retain(|build, _| !replaced.contains_key(build));
+        self.builds.values_mut().flat_map(|build| &mut build.earlier).for_each(|earlier| *earlier = successor(earlier));
+        self.discarded.extend(replaced.keys());
+    }
+
+    /// Retired builds keep folding, for `rollback`, while their topic is read anyway.
+    fn settle_dormancy(&mut self) {
+        let reached = self.reached_from(self.in_use());
+        let topics: BTreeSet<_> = reached.iter().map(|build| self.builds[build].topic.clone()).collect();
+        for (id, build) in &mut self.builds {
+            build.is_dormant = !reached.contains(id) && (build.is_dormant || !topics.contains(&build.topic));
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! A checkpoint: everything that changed in one partition, as a value that is stored whole or not at all.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::keys::Shelf;
+use crate::codec;
+use crate::packed::Packed;
+
+#[derive(Default)]
+pub struct Checkpoint {
+    /// For each shelf, its entries in the order of their keys.
+    pub shelves: Vec<Entries>,
+    /// Cells below a horizon that this checkpoint stores. Nothing reads them, so they can go afterwards.
+    pub expired: Vec<Range<Vec<u8>>>,
+}
+
+#[derive(Default)]
+pub struct Entries {
+    keys: Packed,
+    values: Packed,
+}
+
+impl Checkpoint {
+    pub fn bytes(&self) -> usize {
+        self.shelves.iter().map(|entries| entries.keys.bytes().len() + entries.values.bytes().len()).sum()
+    }
+}
+
+impl Entries {
+    /// The key is its `parts` joined.
+    pub fn put<T: Serialize + ?Sized>(&mut self, parts: &[&[u8]], value: &T) {
+        self.keys.push_with(|key| parts.iter().for_each(|part| key.extend_from_slice(part)));
+        self.values.push_with(|out| codec::write(value, out));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.keys.iter().zip(self.values.iter())
+    }
+
+    pub(super) fn within(&self, keys: &Range<Vec<u8>>) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let count_below = |key: &[u8]| {
+            let (mut low, mut high) = (0, self.keys.len());
+            while low < high {
+                let middle = low.midpoint(high);
+                if self.keys.get(middle) < key { low = middle + 1 } else { high = middle }
+            }
+            low
+        };
+        (count_below(&keys.start)..count_below(&keys.end)).map(|index| (self.keys.get(index), self.values.get(index)))
+    }
+
+    pub fn shelf(&self) -> Option<Shelf> {
+        Shelf::of(self.keys.iter().next()?)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.keys.heap_bytes() + self.values.heap_bytes()
+    }
+}

@@ -1,0 +1,280 @@
+//! The state, in RocksDB.
+
+pub mod backup;
+mod catalog;
+mod checkpoint;
+mod cursor;
+mod directory;
+pub mod keys;
+#[path = "../../migrations/mod.rs"]
+pub mod migrations;
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+pub use catalog::{Build, BuildId, Catalog, Command, Edition, Staged};
+pub use checkpoint::{Checkpoint, Entries};
+pub use cursor::Cursor;
+pub use directory::{Directory, Lock};
+use parking_lot::Mutex;
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, IngestExternalFileOptions,
+    LogLevel, Options, SstFileWriter, WriteBatch, WriteOptions,
+};
+use serde::de::DeserializeOwned;
+
+use crate::codec;
+
+/// From this size a checkpoint is written as table files, which skips the log, the memtable and their copies.
+const BULK_CHECKPOINT_BYTES: usize = 256 << 10;
+const READER_CACHE_BYTES: usize = 32 << 20;
+const READ_FAILURE: &str = "cannot read the state (if it is damaged, `rekap restore` a backup)";
+
+pub struct Store {
+    db: DB,
+    options: Options,
+    directory: Directory,
+    catalog: Mutex<Catalog>,
+    lock: Option<Lock>,
+}
+
+impl Store {
+    /// Locks the directory, and creates or migrates the state in it.
+    pub fn open(directory: &Directory, memory_bytes: usize) -> Result<Store> {
+        Store::open_with(directory, memory_bytes, &migrations::STEPS)
+    }
+
+    /// As a release with these `steps` would.
+    pub fn open_with(directory: &Directory, memory_bytes: usize, steps: &[migrations::Step]) -> Result<Store> {
+        known_format(directory, steps)?;
+        let lock = directory.lock()?;
+        let (format, mut options) = (known_format(directory, steps)?, options(memory_bytes));
+        options.create_if_missing(format == 0);
+        // Opening to write would make a loss permanent, so the state is looked at first.
+        if format > 0 {
+            open_read_only(directory, &options)?;
+        }
+        let db = DB::open(&options, directory.database()).with_context(|| opening_failure(directory))?;
+        let prepare = || -> Result<()> {
+            if directory.scratch().exists() {
+                fs::remove_dir_all(directory.scratch())?;
+            }
+            fs::create_dir(directory.scratch())?;
+            migrations::run(&db, directory, steps)
+        };
+        prepare().with_context(|| format!("cannot prepare the state in {}", directory.path().display()))?;
+        let store = Store::new(db, options, directory, Some(lock))?;
+        store.sweep()?;
+        Ok(store)
+    }
+
+    /// The state as of its last checkpoint, whoever holds the lock; `None` if there is none yet.
+    pub fn open_to_read(directory: &Directory) -> Result<Option<Store>> {
+        match known_format(directory, &migrations::STEPS)? {
+            0 => Ok(None),
+            format if format < migrations::STEPS.len() => Store::open(directory, READER_CACHE_BYTES).map(Some),
+            _ => {
+                // A writer may delete a file between our reading the list of files and opening them.
+                let options = options(READER_CACHE_BYTES);
+                let open = || open_read_only(directory, &options);
+                Store::new(open().or_else(|_| open()).or_else(|_| open())?, options.clone(), directory, None).map(Some)
+            }
+        }
+    }
+
+    fn new(db: DB, options: Options, directory: &Directory, lock: Option<Lock>) -> Result<Store> {
+        let store = Store { db, options, directory: directory.clone(), catalog: Mutex::default(), lock };
+        let catalog = store.get(&keys::CATALOG).and_then(|catalog| catalog.context("it has no catalog"));
+        *store.catalog.lock() = catalog.with_context(|| opening_failure(directory))?;
+        Ok(store)
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        self.catalog.lock().clone()
+    }
+
+    pub fn apply(&self, command: Command) -> Result<Catalog> {
+        let mut current = self.catalog.lock();
+        let (mut catalog, mut batch) = (current.clone(), WriteBatch::default());
+        catalog.apply(command)?;
+        batch.put(keys::CATALOG, codec::to_bytes(&catalog));
+        self.write(batch).with_context(|| self.write_failure())?;
+        *current = catalog.clone();
+        Ok(catalog)
+    }
+
+    /// Deletes the cells of discarded builds. Nothing may be reading them.
+    pub fn sweep(&self) -> Result<()> {
+        let discarded = self.catalog().discarded;
+        if discarded.is_empty() {
+            return Ok(());
+        }
+        let mut batch = WriteBatch::default();
+        for &build in &discarded {
+            let keys = keys::build(build);
+            self.db.delete_file_in_range(&keys.start, &keys.end).with_context(|| self.write_failure())?;
+            batch.delete_range(keys.start, keys.end);
+        }
+        self.write(batch).with_context(|| self.write_failure())?;
+        self.apply(Command::Swept).map(drop)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
+        self.db.get_pinned(key).context(READ_FAILURE)?.map(|bytes| codec::read(&bytes)).transpose()
+    }
+
+    /// Hands `found` the value of each key that has one, with the key's position.
+    pub fn get_each<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a [u8]>,
+        mut found: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        for (position, key) in keys.enumerate() {
+            if let Some(value) = self.db.get_pinned(key).context(READ_FAILURE)? {
+                found(position, &value)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor(self.db.raw_iterator())
+    }
+
+    /// Stores all of a checkpoint or none of it, and returns once it is on disk.
+    pub fn commit(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let commit = || {
+            let mut batch = WriteBatch::default();
+            if checkpoint.bytes() >= BULK_CHECKPOINT_BYTES {
+                self.ingest(&checkpoint.shelves)?;
+            } else {
+                checkpoint.shelves.iter().flat_map(Entries::iter).for_each(|(key, value)| batch.put(key, value));
+            }
+            // Range deletions slow every read until they are compacted, so none is written for nothing.
+            for keys in &checkpoint.expired {
+                if self.cursor().first_key(keys)?.is_some() {
+                    batch.delete_range(&keys.start, &keys.end);
+                }
+            }
+            if batch.is_empty() { Ok(()) } else { self.write(batch) }
+        };
+        commit().with_context(|| self.write_failure())
+    }
+
+    /// One file for each shelf, so that no file spans another partition's keys.
+    fn ingest(&self, shelves: &[Entries]) -> Result<()> {
+        let mut paths = Vec::new();
+        for entries in shelves {
+            let Some(shelf) = entries.shelf() else { continue };
+            let path = self.directory.scratch().join(format!("{}-{}.sst", shelf.build, shelf.partition));
+            let mut file = SstFileWriter::create(&self.options);
+            file.open(&path)?;
+            entries.iter().try_for_each(|(key, value)| file.put(key, value))?;
+            file.finish()?;
+            paths.push(path);
+        }
+        let mut by_moving = IngestExternalFileOptions::default();
+        by_moving.set_move_files(true);
+        Ok(self.db.ingest_external_file_opts(&by_moving, paths)?)
+    }
+
+    fn write(&self, batch: WriteBatch) -> Result<()> {
+        let mut synced = WriteOptions::default();
+        synced.set_sync(true);
+        Ok(self.db.write_opt(batch, &synced)?)
+    }
+
+    /// Makes one bucket of `to` the same as that of `from`, atomically.
+    pub fn copy_bucket(
+        &self,
+        from: keys::Shelf,
+        to: keys::Shelf,
+        level: usize,
+        start: crate::time::Micros,
+    ) -> Result<()> {
+        let (mut batch, stale) = (WriteBatch::default(), to.buckets(level, start..start + 1));
+        batch.delete_range(&stale.start, &stale.end);
+        self.cursor().scan(&from.buckets(level, start..start + 1), &Entries::default(), |key, value| {
+            batch.put([&stale.start, &key[keys::BUCKET_BYTES..]].concat(), value);
+            Ok(())
+        })?;
+        self.write(batch).with_context(|| self.write_failure())
+    }
+
+    /// Notes outside the database how far it has come, so that losing the end of one of its files is noticed.
+    pub fn seal(&self) -> Result<()> {
+        // Held so that two threads do not write the file at once.
+        let _catalog = self.catalog.lock();
+        let sequence = self.db.latest_sequence_number();
+        if self.directory.sealed_sequence()? < sequence { self.directory.seal(sequence) } else { Ok(()) }
+    }
+
+    /// Empties RocksDB's own log, which each later opening would otherwise read again.
+    pub fn close(&self) -> Result<()> {
+        if self.lock.is_none() {
+            return Ok(());
+        }
+        self.db.flush().with_context(|| self.write_failure())?;
+        self.db.cancel_all_background_work(true);
+        self.seal()
+    }
+
+    fn write_failure(&self) -> String {
+        format!(
+            "cannot write the state in {} (the last checkpoint stands; make room and run again)",
+            self.directory.path().display()
+        )
+    }
+}
+
+fn open_read_only(directory: &Directory, options: &Options) -> Result<DB> {
+    let open = || {
+        let sealed = directory.sealed_sequence()?;
+        let db = DB::open_for_read_only(options, directory.database(), false)?;
+        ensure!(db.latest_sequence_number() >= sealed, "it has lost checkpoints that it once had");
+        Ok(db)
+    };
+    open().with_context(|| opening_failure(directory))
+}
+
+fn opening_failure(directory: &Directory) -> String {
+    format!("cannot open the state in {} (if it is damaged, `rekap restore` a backup)", directory.database().display())
+}
+
+fn known_format(directory: &Directory, steps: &[migrations::Step]) -> Result<usize> {
+    let (format, newest) = (directory.format()?, steps.len());
+    ensure!(
+        format <= newest,
+        "the state in {} has format {format}, from a newer release; this one reads up to format {newest}",
+        directory.path().display()
+    );
+    ensure!(
+        format > 0 || directory.sealed_sequence()? == 0,
+        "the state in {} is damaged: its file `format` is missing",
+        directory.path().display()
+    );
+    Ok(format)
+}
+
+fn options(memory_bytes: usize) -> Options {
+    // Indexes and filters go through the cache in pieces, or they would grow with the state.
+    let mut tables = BlockBasedOptions::default();
+    tables.set_block_cache(&Cache::new_lru_cache(memory_bytes / 2));
+    tables.set_block_size(16 << 10);
+    tables.set_bloom_filter(10.0, false);
+    tables.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+    tables.set_partition_filters(true);
+    tables.set_cache_index_and_filter_blocks(true);
+    tables.set_pin_top_level_index_and_filter(true);
+
+    let mut options = Options::default();
+    options.set_block_based_table_factory(&tables);
+    options.set_write_buffer_size((memory_bytes / 4).min(8 << 20));
+    options.set_compression_type(DBCompressionType::Lz4);
+    // A torn last write is expected after a crash. Damage anywhere else must not pass for one.
+    options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
+    options.set_max_file_opening_threads(1);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(3);
+    options
+}

@@ -1,0 +1,99 @@
+//! The one column of cells that serves ingestion, queries and SQL's accumulators.
+
+use anyhow::Result;
+use datafusion::arrow::array::{Array, ArrayRef};
+
+use super::{Question, Summary};
+use crate::codec;
+
+/// In place of a cell's number, for a row that updates none.
+pub const NO_CELL: u32 = u32::MAX;
+
+/// Numbered cells of one summary.
+pub trait Column: Send + Sync {
+    /// Adds empty cells until there are `cells`.
+    fn grow(&mut self, cells: usize);
+
+    /// Folds each row that is not NULL, in order, into the cell that each of `targets` names for it.
+    fn update(&mut self, values: &dyn Array, targets: &[&[u32]]) -> Result<()>;
+
+    fn save(&self, cell: usize, out: &mut Vec<u8>);
+
+    fn load(&mut self, cell: usize, saved: &[u8]) -> Result<()>;
+
+    fn merge(&mut self, cell: usize, saved: &[u8]) -> Result<()>;
+
+    /// One answer for each of the first `cells` cells.
+    fn answer(&self, cells: usize, question: Question) -> Result<ArrayRef>;
+
+    fn remove_first(&mut self, cells: usize);
+
+    fn memory_bytes(&self) -> usize;
+}
+
+pub(super) fn of<S: Summary>(summary: S) -> Box<dyn Column> {
+    Box::new(Cells { summary, cells: Vec::new(), heap_bytes: 0 })
+}
+
+struct Cells<S: Summary> {
+    summary: S,
+    cells: Vec<S::Cell>,
+    heap_bytes: usize,
+}
+
+impl<S: Summary> Cells<S> {
+    #[inline(always)]
+    fn change(&mut self, cell: usize, change: impl FnOnce(&S, &mut S::Cell)) {
+        let cell = &mut self.cells[cell];
+        let before = self.summary.heap_bytes(cell);
+        change(&self.summary, cell);
+        self.heap_bytes = self.heap_bytes + self.summary.heap_bytes(cell) - before;
+    }
+}
+
+impl<S: Summary> Column for Cells<S> {
+    fn grow(&mut self, cells: usize) {
+        self.cells.resize_with(cells.max(self.cells.len()), Default::default);
+    }
+
+    fn update(&mut self, values: &dyn Array, targets: &[&[u32]]) -> Result<()> {
+        let inputs = self.summary.inputs(values)?;
+        let nulls = values.logical_nulls().filter(|nulls| nulls.null_count() > 0);
+        for cells in targets {
+            for (row, (&cell, &input)) in cells.iter().zip(&inputs).enumerate() {
+                if cell != NO_CELL && nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
+                    self.change(cell as usize, |summary, cell| summary.update(cell, input));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn save(&self, cell: usize, out: &mut Vec<u8>) {
+        codec::write_part(&self.cells[cell], out);
+    }
+
+    fn load(&mut self, cell: usize, saved: &[u8]) -> Result<()> {
+        let loaded = codec::read_part(saved)?;
+        self.change(cell, |_, cell| *cell = loaded);
+        Ok(())
+    }
+
+    fn merge(&mut self, cell: usize, saved: &[u8]) -> Result<()> {
+        let other = codec::read_part(saved)?;
+        self.change(cell, |summary, cell| summary.merge(cell, other));
+        Ok(())
+    }
+
+    fn answer(&self, cells: usize, question: Question) -> Result<ArrayRef> {
+        self.summary.answer(&self.cells[..cells], question)
+    }
+
+    fn remove_first(&mut self, cells: usize) {
+        self.heap_bytes -= self.cells.drain(..cells).map(|cell| self.summary.heap_bytes(&cell)).sum::<usize>();
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.cells.capacity() * size_of::<S::Cell>() + self.heap_bytes
+    }
+}

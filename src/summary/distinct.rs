@@ -1,0 +1,133 @@
+//! `approx_distinct`: HyperLogLog, from Apache DataSketches.
+
+use anyhow::Result;
+use datafusion::arrow::array::{Array, ArrayRef};
+use datasketches::hash::value::raw_bytes;
+use datasketches::hll::{Coupon, HllSketch, HllType, HllUnion};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::count::counts;
+use super::{Question, Side, Summary, values};
+
+const LOG_REGISTERS: u8 = 12;
+const STANDARD_ERROR: f64 = 1.04 / (1 << (LOG_REGISTERS / 2)) as f64;
+/// A sketch lists its first 384 hashes, so an estimate well below that is a count of them.
+const LISTED_UP_TO: f64 = 300.0;
+
+pub struct Distinct;
+
+#[derive(Default)]
+pub enum Registers {
+    #[default]
+    Empty,
+    Folded(Box<HllSketch>),
+    /// Kept as a union while more is merged in, since a round trip through a sketch costs a copy.
+    Merged(Box<HllUnion>),
+}
+
+impl Registers {
+    /// The composite estimate depends on the registers alone. The usual one also depends on the
+    /// order of updates, and on whether the sketch was saved in between.
+    fn estimate(&self) -> f64 {
+        match self {
+            Registers::Empty => 0.0,
+            Registers::Folded(sketch) => sketch.composite_estimate(),
+            Registers::Merged(union) => union.composite_estimate(),
+        }
+    }
+
+    fn into_sketch(self) -> Box<HllSketch> {
+        match self {
+            Registers::Empty => Box::new(HllSketch::new(LOG_REGISTERS, HllType::Hll8).expect("a valid size")),
+            Registers::Folded(sketch) => sketch,
+            Registers::Merged(union) => Box::new(union.to_sketch(HllType::Hll8)),
+        }
+    }
+}
+
+impl Summary for Distinct {
+    type Input<'a> = Coupon;
+    type Cell = Registers;
+
+    fn inputs(&self, values: &dyn Array) -> Result<Vec<Coupon>> {
+        Ok(values::bytes(values)?.into_iter().map(|value| Coupon::from_value(raw_bytes::from_slice(value))).collect())
+    }
+
+    #[inline]
+    fn update(&self, cell: &mut Registers, coupon: Coupon) {
+        if let Registers::Folded(sketch) = cell {
+            return sketch.update_with_coupon(coupon);
+        }
+        let mut sketch = std::mem::take(cell).into_sketch();
+        sketch.update_with_coupon(coupon);
+        *cell = Registers::Folded(sketch);
+    }
+
+    fn merge(&self, cell: &mut Registers, other: Registers) {
+        *cell = match (std::mem::take(cell), other) {
+            (only, Registers::Empty) | (Registers::Empty, only) => only,
+            (Registers::Merged(mut union), other) => {
+                union.update(&other.into_sketch());
+                Registers::Merged(union)
+            }
+            (Registers::Folded(sketch), other) => {
+                let mut union = Box::new(HllUnion::new(LOG_REGISTERS).expect("a valid size"));
+                union.update(&sketch);
+                union.update(&other.into_sketch());
+                Registers::Merged(union)
+            }
+        };
+    }
+
+    fn answer(&self, cells: &[Registers], question: Question) -> Result<ArrayRef> {
+        let Question::Distinct(side) = question else { return question.unanswerable() };
+        let deviations = match side {
+            Side::Estimate => 0.0,
+            Side::Lower(confidence) => normal_deviations(confidence),
+            Side::Upper(confidence) => -normal_deviations(confidence),
+        };
+        Ok(counts(cells.iter().map(Registers::estimate).map(|estimate| {
+            let bound = estimate / (1.0 + deviations * STANDARD_ERROR);
+            match side {
+                Side::Lower(_) if estimate > LISTED_UP_TO => bound.floor() as u64,
+                Side::Upper(_) if estimate > LISTED_UP_TO => bound.ceil() as u64,
+                _ => estimate.round() as u64,
+            }
+        })))
+    }
+
+    #[inline]
+    fn heap_bytes(&self, cell: &Registers) -> usize {
+        match cell {
+            Registers::Empty => 0,
+            Registers::Folded(sketch) => size_of::<HllSketch>() + sketch.estimated_size(),
+            Registers::Merged(union) => size_of::<HllUnion>() + union.estimated_size(),
+        }
+    }
+}
+
+/// How many standard deviations either side of a normal mean hold `confidence` of it, to within
+/// 0.00045 (Abramowitz and Stegun, 26.2.23).
+fn normal_deviations(confidence: f64) -> f64 {
+    let t = (-2.0 * ((1.0 - confidence) / 2.0).ln()).sqrt();
+    t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
+}
+
+impl Serialize for Registers {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&match self {
+            Registers::Empty => Vec::new(),
+            Registers::Folded(sketch) => HllSketch::serialize(sketch),
+            Registers::Merged(union) => HllUnion::serialize(union, HllType::Hll8),
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Registers {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match <&[u8]>::deserialize(deserializer)? {
+            [] => Registers::Empty,
+            image => Registers::Folded(Box::new(HllSketch::deserialize(image).map_err(de::Error::custom)?)),
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! `min` and `max`.
+
+use anyhow::Result;
+use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
+
+use super::{Question, Summary, values};
+
+pub struct NumberExtreme {
+    pub input: DataType,
+    pub greatest: bool,
+}
+
+/// The greatest ordinal seen. A minimum is kept as the greatest complement.
+#[derive(Serialize, Deserialize)]
+pub struct Greatest(i128);
+
+/// No value has this ordinal, nor its complement: decimals stop at 38 digits.
+const EMPTY: i128 = i128::MIN;
+
+impl Default for Greatest {
+    fn default() -> Self {
+        Greatest(EMPTY)
+    }
+}
+
+impl NumberExtreme {
+    #[inline]
+    fn orient(&self, ordinal: i128) -> i128 {
+        if self.greatest { ordinal } else { !ordinal }
+    }
+}
+
+impl Summary for NumberExtreme {
+    type Input<'a> = i128;
+    type Cell = Greatest;
+
+    fn inputs(&self, values: &dyn Array) -> Result<Vec<i128>> {
+        values::ordinals(values)
+    }
+
+    #[inline]
+    fn update(&self, cell: &mut Greatest, ordinal: i128) {
+        cell.0 = cell.0.max(self.orient(ordinal));
+    }
+
+    fn merge(&self, cell: &mut Greatest, other: Greatest) {
+        cell.0 = cell.0.max(other.0);
+    }
+
+    fn answer(&self, cells: &[Greatest], _: Question) -> Result<ArrayRef> {
+        values::from_ordinals(&self.input, cells.iter().map(|cell| (cell.0 != EMPTY).then(|| self.orient(cell.0))))
+    }
+}
+
+pub struct TextExtreme {
+    pub input: DataType,
+    pub greatest: bool,
+}
+
+impl Summary for TextExtreme {
+    type Input<'a> = &'a [u8];
+    type Cell = Option<serde_bytes::ByteBuf>;
+
+    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<&'a [u8]>> {
+        values::bytes(values)
+    }
+
+    fn update(&self, cell: &mut Self::Cell, text: &[u8]) {
+        if cell.as_ref().is_none_or(|held| if self.greatest { text > &held[..] } else { text < &held[..] }) {
+            *cell = Some(text.to_vec().into());
+        }
+    }
+
+    fn merge(&self, cell: &mut Self::Cell, other: Self::Cell) {
+        if let Some(text) = other {
+            self.update(cell, &text);
+        }
+    }
+
+    fn answer(&self, cells: &[Self::Cell], _: Question) -> Result<ArrayRef> {
+        values::from_bytes(&self.input, cells.iter().map(|cell| cell.as_ref().map(|text| &text[..])))
+    }
+
+    fn heap_bytes(&self, cell: &Self::Cell) -> usize {
+        cell.as_ref().map_or(0, |text| text.len())
+    }
+}

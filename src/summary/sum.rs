@@ -1,0 +1,145 @@
+//! `sum` and `avg`.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use datafusion::arrow::array::{Array, ArrayRef, Float64Array};
+use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
+use serde::{Deserialize, Serialize};
+
+use super::count::counts;
+use super::{Kind, Question, Summary, values};
+
+impl Kind {
+    /// As in PostgreSQL, a sum is wider than its input, so that it overflows only past 38 digits.
+    pub fn sum_type(input: &DataType) -> DataType {
+        match input {
+            DataType::Decimal128(_, scale) => DataType::Decimal128(DECIMAL128_MAX_PRECISION, *scale),
+            DataType::Int64 | DataType::UInt64 => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
+            integer if integer.is_integer() => DataType::Int64,
+            _ => DataType::Float64,
+        }
+    }
+}
+
+/// Sums integers and decimals, without ever wrapping.
+pub struct ExactSum {
+    pub input: DataType,
+}
+
+/// The total is `low + carries * 2^128`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ExactTotal {
+    low: i128,
+    carries: i64,
+    count: u64,
+}
+
+impl ExactTotal {
+    #[inline]
+    fn add(&mut self, value: i128) {
+        let (low, wrapped) = self.low.overflowing_add(value);
+        self.low = low;
+        if wrapped {
+            self.carries += value.signum() as i64;
+        }
+    }
+}
+
+impl Summary for ExactSum {
+    type Input<'a> = i128;
+    type Cell = ExactTotal;
+
+    fn inputs(&self, values: &dyn Array) -> Result<Vec<i128>> {
+        values::ordinals(values)
+    }
+
+    #[inline]
+    fn update(&self, cell: &mut ExactTotal, value: i128) {
+        cell.add(value);
+        cell.count += 1;
+    }
+
+    fn merge(&self, cell: &mut ExactTotal, other: ExactTotal) {
+        cell.add(other.low);
+        cell.carries += other.carries;
+        cell.count += other.count;
+    }
+
+    fn answer(&self, cells: &[ExactTotal], question: Question) -> Result<ArrayRef> {
+        let output = Kind::sum_type(&self.input);
+        let (scale, limit) = match output {
+            DataType::Decimal128(digits, scale) => (scale, 10u128.pow(digits.into())),
+            _ => (0, 1 << 63),
+        };
+        match question {
+            Question::Count => Ok(counts(cells.iter().map(|cell| cell.count))),
+            Question::Mean => {
+                let unit: f64 = format!("1e{scale}").parse()?;
+                let total = |cell: &ExactTotal| cell.low as f64 + cell.carries as f64 * (u128::MAX as f64);
+                Ok(floats(cells.iter().map(|cell| (cell.count > 0).then(|| total(cell) / (unit * cell.count as f64)))))
+            }
+            _ if cells.iter().any(|cell| cell.carries != 0 || cell.low.unsigned_abs() >= limit) => {
+                bail!("overflow: a sum does not fit in {output}; sum the values as DOUBLE instead")
+            }
+            _ => values::from_ordinals(&output, cells.iter().map(|cell| (cell.count > 0).then_some(cell.low))),
+        }
+    }
+}
+
+/// Sums floats, carrying the rounding error along (Neumaier's method).
+pub struct FloatSum;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct FloatTotal {
+    sum: f64,
+    error: f64,
+    count: u64,
+}
+
+impl FloatTotal {
+    #[inline]
+    fn add(&mut self, value: f64) {
+        let sum = self.sum + value;
+        let rounded = sum - self.sum;
+        self.error += (self.sum - (sum - rounded)) + (value - rounded);
+        self.sum = sum;
+    }
+
+    fn total(&self) -> Option<f64> {
+        (self.count > 0).then(|| if self.sum.is_finite() { self.sum + self.error } else { self.sum })
+    }
+}
+
+impl Summary for FloatSum {
+    type Input<'a> = f64;
+    type Cell = FloatTotal;
+
+    fn inputs(&self, values: &dyn Array) -> Result<Vec<f64>> {
+        values::floats(values)
+    }
+
+    #[inline]
+    fn update(&self, cell: &mut FloatTotal, value: f64) {
+        cell.add(value);
+        cell.count += 1;
+    }
+
+    fn merge(&self, cell: &mut FloatTotal, other: FloatTotal) {
+        cell.add(other.sum);
+        cell.error += other.error;
+        cell.count += other.count;
+    }
+
+    fn answer(&self, cells: &[FloatTotal], question: Question) -> Result<ArrayRef> {
+        Ok(match question {
+            Question::Count => counts(cells.iter().map(|cell| cell.count)),
+            Question::Mean => floats(cells.iter().map(|cell| Some(cell.total()? / cell.count as f64))),
+            _ => floats(cells.iter().map(FloatTotal::total)),
+        })
+    }
+}
+
+pub(super) fn floats(values: impl Iterator<Item = Option<f64>>) -> ArrayRef {
+    Arc::new(values.collect::<Float64Array>())
+}

@@ -1,0 +1,134 @@
+//! Orders that change the catalog without reading the log: promote, rollback, drop; and snapshots.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
+
+use super::replay::loss;
+use super::{Engine, Outcome};
+use crate::query::{Builds, CellSource};
+use crate::store::{BuildId, Catalog, Command, Edition};
+use crate::time::{self, Micros};
+
+impl Engine {
+    pub(super) fn promote(&self, branch: Option<&str>, accept_history: bool) -> Result<Outcome> {
+        let before = self.store.catalog();
+        let edition = before.edition(branch)?;
+        let joinable = edition
+            .builds
+            .iter()
+            .filter(|(_, build)| !before.builds[build].earlier.is_empty() && !edition.joined.contains(build));
+        let joinable: Vec<_> = joinable.map(|(name, _)| name).collect();
+        ensure!(
+            branch.is_some() || !joinable.is_empty(),
+            "no summary has a seam with history before it, so there is nothing to accept"
+        );
+        self.pause()?.apply(Command::Promote { branch: branch.map(str::to_owned), accept_history })?;
+        let mut lines: Vec<_> = branch.iter().map(|branch| format!("{branch} is now the live pipeline")).collect();
+        lines.extend(
+            joinable
+                .iter()
+                .filter(|_| accept_history)
+                .map(|name| format!("{name} now counts its earlier definition's cells as its history")),
+        );
+        lines.push("`rekap rollback` undoes this".to_owned());
+        Ok(Outcome::of(lines))
+    }
+
+    pub(super) fn rollback(&self) -> Result<Outcome> {
+        let before = self.store.catalog().edition(None)?.clone();
+        self.pause()?.apply(Command::Rollback)?;
+        let after = self.store.catalog().edition(None)?.clone();
+        let is_restored = |(name, build): &(&String, &BuildId)| {
+            before.builds.get(*name) != Some(build) || before.joined.contains(build) != after.joined.contains(build)
+        };
+        let mut lines: Vec<_> =
+            after.builds.iter().filter(is_restored).map(|(name, _)| format!("{name} is as it was before")).collect();
+        lines.extend(
+            before
+                .builds
+                .keys()
+                .filter(|name| !after.builds.contains_key(*name))
+                .map(|name| format!("{name} is retired")),
+        );
+        lines.push("rolled back; start workers with the earlier file, or with none".to_owned());
+        Ok(Outcome::of(lines))
+    }
+
+    /// `name` is a branch, or else the name of builds that are no longer current.
+    pub(super) fn drop_builds(&self, name: &str, confirmed: bool) -> Result<Outcome> {
+        let tasks = self.tasks();
+        let (builds, catalog) = (tasks.builds(), &tasks.builds().catalog);
+        let branch = catalog.branches.contains_key(name).then(|| name.to_owned());
+        let doomed = if branch.is_some() { only_in_branch(catalog, name) } else { former_builds(catalog, name)? };
+        if confirmed {
+            self.pause()?.apply(Command::Drop { branch, builds: doomed })?;
+            return Ok(Outcome::of(vec![format!("dropped {name}")]));
+        }
+        let mut lines: Vec<_> = branch.iter().map(|branch| format!("branch {branch} will be deleted")).collect();
+        for &build in doomed.iter().filter(|build| !builds.summary(**build).is_index()) {
+            lines.push(format!(
+                "build {build} of {} will be deleted: {}",
+                catalog.builds[&build].name,
+                self.what_is_lost(builds, build)?
+            ));
+        }
+        if catalog.previous.iter().any(|edition| edition.builds.values().any(|build| doomed.contains(build))) {
+            lines.push("`rekap rollback` will no longer reach the pipelines that used it".to_owned());
+        }
+        Ok(Outcome::of(lines))
+    }
+
+    fn what_is_lost(&self, builds: &Builds, build: BuildId) -> Result<String> {
+        let (source, stored) = (&builds.summary(build).source, &builds.catalog.builds[&build]);
+        let index = builds.index_of(source).filter(|_| !stored.is_dormant);
+        let (Some(index), Some(topic)) = (index, self.log.describe(&source.topic)?) else {
+            return Ok(format!("{} is no longer read, so the log may be unable to rebuild any of it", source.topic));
+        };
+        Ok(match loss::expected(&self.tasks(), index, &topic)?.seam {
+            seam if seam <= stored.seam || seam == Micros::MIN => {
+                "the log can rebuild it, unless the topic is compacted".to_owned()
+            }
+            seam => format!(
+                "the log cannot rebuild what it holds from before {}",
+                time::display(seam, source.spelling.zone)
+            ),
+        })
+    }
+
+    pub(super) fn snapshot(&self) -> Result<Outcome> {
+        self.store.catalog().edition(None)?;
+        self.tasks().checkpoint(false)?;
+        Ok(Outcome { snapshot: Some(self.store.snapshot()?), ..Outcome::default() })
+    }
+}
+
+fn only_in_branch(catalog: &Catalog, name: &str) -> BTreeSet<BuildId> {
+    let other_branches = catalog.branches.iter().filter(|(other, _)| *other != name).map(|(_, edition)| edition);
+    let needed = catalog.reached_from(catalog.live.iter().chain(&catalog.previous).chain(other_branches));
+    // Builds that it took over from the retired ones were not made for it.
+    let is_its_own =
+        |build: &&BuildId| catalog.builds[build].sql == catalog.branches[name].sql && !needed.contains(build);
+    catalog.branches[name].builds.values().filter(is_its_own).copied().collect()
+}
+
+fn former_builds(catalog: &Catalog, name: &str) -> Result<BTreeSet<BuildId>> {
+    let is_current = |build: &BuildId| {
+        catalog.in_use().any(|edition: &Edition| edition.builds.values().any(|current| current == build))
+    };
+    let former = || catalog.builds.iter().filter(|(id, _)| !is_current(id));
+    let named: BTreeSet<_> = former().filter(|(_, build)| build.name == name).map(|(id, _)| *id).collect();
+    if !named.is_empty() {
+        return Ok(named);
+    }
+    ensure!(
+        !catalog.edition(None)?.builds.contains_key(name),
+        "{name} is live; take it out of the pipeline file and run `rekap replay FILE` first"
+    );
+    let names: BTreeSet<_> = former().map(|(_, build)| &build.name).chain(catalog.branches.keys()).cloned().collect();
+    ensure!(!names.is_empty(), "there is no branch and no retired build to drop");
+    bail!(
+        "nothing named {name} can be dropped; the branches and retired builds are {}",
+        Vec::from_iter(names).join(", ")
+    )
+}

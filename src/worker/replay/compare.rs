@@ -1,0 +1,193 @@
+//! Comparing rebuilt cells with the stored ones, and mending the buckets that differ.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::loss::Loss;
+use super::staging::Member;
+use crate::format::output::{printable, texts};
+use crate::operator::decode_keys;
+use crate::packed::Packed;
+use crate::pipeline::Summary;
+use crate::query::CellSource;
+use crate::store::keys::{BUCKET_BYTES, Shelf};
+use crate::store::{BuildId, Cursor};
+use crate::time::{self, Micros};
+use crate::worker::{Stop, Tasks};
+
+/// How many differing cells of a summary are named.
+const NAMED_CELLS: usize = 20;
+
+/// What comparing one build found.
+#[derive(Clone, Default)]
+pub struct Findings {
+    compared_buckets: u64,
+    /// Each one's partition, level and times.
+    differing_buckets: Vec<(i32, usize, Range<Micros>)>,
+    differing_cells: u64,
+    named: Vec<String>,
+}
+
+/// The store as it was while both builds stood at the same offsets.
+pub struct Comparison<'a> {
+    stored: Cursor<'a>,
+    rebuilt: Cursor<'a>,
+    shelves: Vec<Pair>,
+}
+
+struct Pair {
+    old: Shelf,
+    new: Shelf,
+    summary: Arc<Summary>,
+    /// For each level, the time from which both hold it.
+    floors: Vec<Micros>,
+    loss: Loss,
+}
+
+impl<'a> Comparison<'a> {
+    /// Both sets of tasks must be checkpointed, and standing still.
+    pub fn at(live: &Tasks, staged: &'a Tasks, builds: &[(&Member, BuildId, Loss)]) -> Comparison<'a> {
+        let mut shelves = Vec::new();
+        for (member, old, loss) in builds {
+            let (topic, seam) = (&member.summary.source.topic, live.builds().catalog.builds[old].seam);
+            for (partition, live) in live.of_topic(topic) {
+                let Some(staged) = staged.get(topic, partition) else { continue };
+                let (live, staged) = (live.lock(), staged.lock());
+                let (old, new) = (live.fold(*old), staged.fold(member.build));
+                let floors = old
+                    .progress()
+                    .horizons
+                    .iter()
+                    .zip(&new.progress().horizons)
+                    .map(|(&a, &b)| a.max(b).max(seam))
+                    .collect();
+                shelves.push(Pair {
+                    old: old.shelf(),
+                    new: new.shelf(),
+                    summary: member.summary.clone(),
+                    floors,
+                    loss: loss.clone(),
+                });
+            }
+        }
+        Comparison { stored: staged.store.cursor(), rebuilt: staged.store.cursor(), shelves }
+    }
+
+    /// By old build.
+    pub fn run(&mut self, stop: Stop) -> Result<BTreeMap<BuildId, Findings>> {
+        let mut findings = BTreeMap::<_, Findings>::new();
+        for pair in std::mem::take(&mut self.shelves) {
+            let found = findings.entry(pair.old.build).or_default();
+            for (level, tilt) in pair.summary.tilt.levels().iter().enumerate() {
+                let times = pair.floors[level]..Micros::MAX;
+                let mut starts = self.rebuilt.bucket_starts(pair.new, level, times.clone())?;
+                starts.extend(self.stored.bucket_starts(pair.old, level, times)?);
+                starts.sort_unstable();
+                starts.dedup();
+                let buckets =
+                    starts.into_iter().map(|start| tilt.width.bucket(start, pair.summary.source.spelling.zone));
+                for bucket in buckets.filter(|bucket| pair.loss.is_whole(pair.old.partition, bucket)) {
+                    ensure!(!stop(), "the comparison was interrupted, and nothing has changed");
+                    self.compare_bucket(&pair, level, bucket, found)?;
+                }
+            }
+        }
+        Ok(findings)
+    }
+
+    fn compare_bucket(&mut self, pair: &Pair, level: usize, bucket: Range<Micros>, found: &mut Findings) -> Result<()> {
+        fn cell<'c>(cursor: &'c Cursor, prefix: &[u8]) -> Result<Option<(&'c [u8], &'c [u8])>> {
+            Ok(cursor
+                .entry()?
+                .filter(|(key, _)| key.starts_with(prefix))
+                .map(|(key, value)| (&key[BUCKET_BYTES..], value)))
+        }
+        let (old_prefix, new_prefix) = (pair.old.bucket(level, bucket.start), pair.new.bucket(level, bucket.start));
+        self.stored.seek(&old_prefix);
+        self.rebuilt.seek(&new_prefix);
+        let differing_before = found.differing_cells;
+        loop {
+            let (group, fault, moves) = match (cell(&self.stored, &old_prefix)?, cell(&self.rebuilt, &new_prefix)?) {
+                (None, None) => break,
+                (Some(old), Some(new)) if old.0 == new.0 => {
+                    (old.0, (old.1 != new.1).then_some("differs"), (true, true))
+                }
+                (Some(old), new) if new.is_none_or(|new| old.0 < new.0) => {
+                    (old.0, Some("is stored, but the log does not give it"), (true, false))
+                }
+                (_, new) => (new.unwrap_or_default().0, Some("is missing"), (false, true)),
+            };
+            if let Some(fault) = fault {
+                found.differing_cells += 1;
+                if found.named.len() < NAMED_CELLS {
+                    found.named.push(format!("  {} {fault}", name_cell(pair, level, bucket.start, group)?));
+                }
+            }
+            moves.0.then(|| self.stored.advance());
+            moves.1.then(|| self.rebuilt.advance());
+        }
+        found.compared_buckets += 1;
+        if found.differing_cells > differing_before {
+            found.differing_buckets.push((pair.old.partition, level, bucket));
+        }
+        Ok(())
+    }
+}
+
+fn name_cell(pair: &Pair, level: usize, start: Micros, group: &[u8]) -> Result<String> {
+    let summary = &pair.summary;
+    let (width, time) = (summary.tilt.levels()[level].width, time::display(start, summary.source.spelling.zone));
+    let mut name = format!("partition {}, {width} from {time}", pair.old.partition);
+    let values = decode_keys(&Packed::of(group), summary.dimensions.iter().map(|(_, kind)| kind))?;
+    for ((dimension, _), value) in summary.dimensions.iter().zip(values) {
+        let text = texts(&datafusion::arrow::array::RecordBatch::try_from_iter([("value", value)])?)?;
+        name += &format!(
+            ", {} = {}",
+            crate::sql::display(dimension),
+            printable(text[0].iter().next().flatten().unwrap_or("NULL"))
+        );
+    }
+    Ok(name)
+}
+
+impl Findings {
+    pub fn is_clean(&self) -> bool {
+        self.differing_cells == 0
+    }
+
+    /// Both builds must stand still, checkpointed at the same offsets, and the live tasks be opened
+    /// anew afterwards. Each bucket changes atomically.
+    pub fn mend(&self, live: &Tasks, old: BuildId, member: &Member, loss: &Loss) -> Result<()> {
+        for (partition, level, bucket) in
+            self.differing_buckets.iter().filter(|(partition, _, bucket)| loss.is_whole(*partition, bucket))
+        {
+            let shelf = |build| Shelf { build, partition: *partition };
+            live.store.copy_bucket(shelf(member.build), shelf(old), *level, bucket.start)?;
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self, summary: &Summary, loss: &Loss, is_verification: bool) -> String {
+        let (buckets, cells) = (self.compared_buckets, self.differing_cells);
+        let mut text = match (is_verification, cells) {
+            (true, 0) => format!("{}: {buckets} buckets agree with the log", summary.name),
+            (true, _) => format!(
+                "{}: {cells} cells differ from the log, in {} of {buckets} buckets; `rekap replay` mends them",
+                summary.name,
+                self.differing_buckets.len()
+            ),
+            (false, _) => format!("{}: rebuilt {buckets} buckets, in which {cells} cells changed", summary.name),
+        };
+        if loss.seam > Micros::MIN {
+            let left = if is_verification { "unchecked" } else { "as they were" };
+            text += &format!(
+                "; before {}, buckets that were not read whole are left {left}",
+                time::display(loss.seam, summary.source.spelling.zone)
+            );
+        }
+        [text].into_iter().chain(self.named.iter().cloned()).collect::<Vec<_>>().join("\n")
+    }
+}
