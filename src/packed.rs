@@ -11,11 +11,16 @@ pub struct Packed {
 /// The first 16 bytes as a little-endian number, padded with zeros.
 #[inline(always)]
 pub fn head(bytes: &[u8]) -> u128 {
-    u128::from_le_bytes(bytes.first_chunk().copied().unwrap_or_else(|| {
-        let mut head = [0; 16];
-        head[..bytes.len()].copy_from_slice(bytes);
-        head
-    }))
+    // Overlapping loads of a fixed size are much quicker than a copy of a varying one.
+    fn ends<const N: usize>(bytes: &[u8], number: fn([u8; N]) -> u128) -> Option<u128> {
+        Some(number(*bytes.first_chunk()?) | number(*bytes.last_chunk()?) << (8 * (bytes.len() - N)))
+    }
+    match bytes.first_chunk() {
+        Some(head) => u128::from_le_bytes(*head),
+        None => ends(bytes, |word| u64::from_le_bytes(word).into())
+            .or_else(|| ends(bytes, |word| u32::from_le_bytes(word).into()))
+            .unwrap_or_else(|| bytes.iter().rev().fold(0, |head, &byte| head << 8 | u128::from(byte))),
+    }
 }
 
 /// Keeps the first `length` bytes of a [`head`].

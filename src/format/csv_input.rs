@@ -7,6 +7,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, ReaderBuilder, StringRecord};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
+/// Follows the input. The reader takes an open quote to run to the end, and then this is inside it.
+const END_MARK: &str = "\n\0end\0";
 const SAMPLED_ROWS: usize = 200;
 
 /// How a file is laid out.
@@ -74,10 +76,12 @@ impl Layout {
 
     /// Hands `emit` each row as a JSON object.
     pub fn read(&self, input: impl Read, mut emit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (mut rows, mut row) = (reader(self.separator, input), StringRecord::new());
+        let (mut rows, mut row) = (reader(self.separator, input.chain(END_MARK.as_bytes())), StringRecord::new());
         let mut next_row = |row: &mut StringRecord| -> Result<bool> {
             while rows.read_record(row).map_err(explain)? {
-                if filled_cells(row.as_byte_record()) > 0 {
+                let last_cell = row.iter().next_back().unwrap_or_default();
+                ensure!(!last_cell.ends_with(END_MARK), "a quote on line {} is never closed", line(row));
+                if last_cell != END_MARK.trim_start() && filled_cells(row.as_byte_record()) > 0 {
                     return Ok(true);
                 }
             }

@@ -1,5 +1,9 @@
 //! Numbers written in decimal, read without a detour through floats.
 
+use wide::u8x16;
+
+use crate::packed::{head, head_mask};
+
 const POWERS_OF_TEN: [i64; 19] = {
     let mut powers = [1; 19];
     let mut index = 1;
@@ -19,7 +23,7 @@ pub enum Extra {
 }
 
 /// `text` times ten to the `scale`, as a whole number.
-#[inline]
+#[inline(always)]
 pub fn scaled(text: &[u8], separator: u8, scale: i32, extra: Extra) -> Option<i128> {
     if let Some((digits, places)) = short(text, separator)
         && let Some(&power) = POWERS_OF_TEN.get((scale - places as i32) as usize)
@@ -29,7 +33,7 @@ pub fn scaled(text: &[u8], separator: u8, scale: i32, extra: Extra) -> Option<i1
     Written::parse(text, separator)?.scaled(scale, extra)
 }
 
-#[inline]
+#[inline(always)]
 pub fn float(text: &[u8], separator: u8) -> Option<f64> {
     match short(text, separator) {
         // Both are exact floats, so the one division rounds correctly.
@@ -45,22 +49,34 @@ pub fn float(text: &[u8], separator: u8) -> Option<f64> {
     }
 }
 
-/// The usual case, of up to 18 digits and no exponent: all the digits, and how many follow the separator.
-#[inline]
+/// The usual case, of up to 16 bytes and no exponent: all the digits, and how many follow the separator.
+/// It works on all bytes at once, since a loop over them ends at a point that cannot be predicted.
+#[inline(always)]
 fn short(text: &[u8], separator: u8) -> Option<(i64, usize)> {
+    const ONES: u128 = u128::from_ne_bytes([1; 16]);
     let unsigned = text.strip_prefix(b"-").unwrap_or(text);
-    if unsigned.len() > 18 || !unsigned.first()?.is_ascii_digit() {
+    if unsigned.len() > 16 || !unsigned.first()?.is_ascii_digit() {
         return None;
     }
-    let (mut digits, mut places) = (0, None);
-    for (index, &byte) in unsigned.iter().enumerate() {
-        if byte.is_ascii_digit() {
-            digits = digits * 10 + i64::from(byte - b'0');
-        } else if byte != separator || places.replace(unsigned.len() - index - 1).is_some() {
-            return None;
-        }
+    // The last byte of the text goes to the top, and zeros fill in before the first.
+    let bytes = head(unsigned) << (8 * (16 - unsigned.len()));
+    let points = u8x16::from_array(bytes.to_le_bytes()).simd_eq(u8x16::splat(separator)).to_bitmask();
+    let through_point = head_mask(32 - points.leading_zeros() as usize);
+    let without_point = (bytes << 8 & through_point) | (bytes & !through_point);
+    let values =
+        without_point ^ ((ONES * u128::from(b'0')) & !head_mask(16 - unsigned.len() + usize::from(points != 0)));
+    let block = u8x16::from_array(values.to_le_bytes());
+    if block.min(u8x16::splat(9)) != block {
+        return None;
     }
-    Some((if unsigned.len() < text.len() { -digits } else { digits }, places.unwrap_or(0)))
+    let eight_digits = |digits: u64| {
+        let pairs = (digits * 10 + (digits >> 8)) & 0x00ff_00ff_00ff_00ff;
+        let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
+        (fours.wrapping_mul(10_000) + (fours >> 32)) as u32 as i64
+    };
+    let digits = eight_digits(values as u64) * 100_000_000 + eight_digits((values >> 64) as u64);
+    let places = if points == 0 { 0 } else { points.leading_zeros() as usize - 16 };
+    Some((if unsigned.len() < text.len() { -digits } else { digits }, places))
 }
 
 struct Written<'a> {
@@ -71,6 +87,7 @@ struct Written<'a> {
 }
 
 impl<'a> Written<'a> {
+    #[inline(never)]
     fn parse(text: &'a [u8], separator: u8) -> Option<Written<'a>> {
         let digits = |text: &'a [u8]| text.split_at(text.iter().take_while(|byte| byte.is_ascii_digit()).count());
         let unsigned = text.strip_prefix(b"-").or(text.strip_prefix(b"+")).unwrap_or(text);
@@ -89,6 +106,7 @@ impl<'a> Written<'a> {
         })
     }
 
+    #[inline(never)]
     fn scaled(&self, scale: i32, extra: Extra) -> Option<i128> {
         let kept = self.whole.len() as i64 + self.exponent + i64::from(scale);
         let mut digits = self.whole.iter().chain(self.fraction).map(|digit| i128::from(digit - b'0'));

@@ -140,13 +140,12 @@ impl Source {
 
     /// Plans a query that must give the same rows on every replay.
     pub(super) fn plan_query(&self, query: ast::Query, span: Span, problems: &mut Vec<Problem>) -> Option<LogicalPlan> {
-        for function in syntax::functions(&query) {
-            let name = syntax::function_name(&function);
+        for syntax::Call { name, span, .. } in syntax::calls(&query) {
             if !sql::is_repeatable(&name) {
                 let message = format!(
                     "{name}() depends on the clock or on chance, so a replay could not repeat it; use it in a query instead"
                 );
-                problems.push(Problem::at(ast::Spanned::span(&function.name), message));
+                problems.push(Problem::at(span, message));
             }
         }
         let plan = Planner::new(self.spelling.zone, QueryMemory::unlimited()).and_then(|mut planner| {

@@ -8,7 +8,7 @@ use datafusion::common::Column;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use datafusion::sql::sqlparser::ast::{DuplicateTreatment, FunctionArguments, Query, Spanned};
+use datafusion::sql::sqlparser::ast::Query;
 use datafusion::sql::sqlparser::tokenizer::Span;
 
 use super::options::Options;
@@ -245,9 +245,7 @@ fn aggregation(plan: &LogicalPlan, query: &Query) -> Result<Aggregation> {
 
 /// Where a planned call was written.
 fn place_of(call: &AggregateFunction, query: &Query) -> Option<Span> {
-    let written = syntax::functions(query).into_iter().find(|function| {
-        let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment == Some(DuplicateTreatment::Distinct));
-        syntax::function_name(function) == call.func.name() && is_distinct == call.params.distinct
-    });
-    written.map(|function| function.name.span())
+    let is_it =
+        |written: &syntax::Call| written.name == call.func.name() && written.is_distinct == call.params.distinct;
+    syntax::calls(query).into_iter().find(is_it).map(|written| written.span)
 }

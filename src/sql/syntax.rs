@@ -4,16 +4,21 @@ use std::ops::ControlFlow;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use datafusion::sql::sqlparser::ast::{
-    CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Query,
-    SelectItem, SetExpr, Statement, Value, Visit, VisitMut, visit_expressions, visit_expressions_mut, visit_relations,
+    CastKind, DataType, DuplicateTreatment, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident,
+    ObjectName, Query, SelectItem, SetExpr, Spanned, Statement, Value, Visit, VisitMut, Visitor, VisitorMut,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Span, Token, Tokenizer};
 
 pub const MAX_SQL_BYTES: usize = 1 << 20;
 /// A chain of operators nests without brackets, so the parser's own depth limit misses it.
-const MAX_OPERATORS: usize = 2000;
+const MAX_OPERATORS: usize = 1000;
+const CHAINING_KEYWORDS: [Keyword; 20] = {
+    use Keyword::*;
+    [AND, OR, XOR, IS, IN, LIKE, ILIKE, RLIKE, REGEXP, SIMILAR, BETWEEN, AT, COLLATE, DIV, NOTNULL, OPERATOR, UNION, INTERSECT, EXCEPT, JOIN]
+};
 
 pub fn parser(sql: &str) -> Result<Parser<'static>, ParserError> {
     let refuse = |what: String| Err(ParserError::ParserError(what));
@@ -22,13 +27,9 @@ pub fn parser(sql: &str) -> Result<Parser<'static>, ParserError> {
     }
     let tokens = Tokenizer::new(&GenericDialect, sql.trim_start_matches('\u{feff}')).tokenize_with_location()?;
     let is_operator = |token: &Token| match token {
-        Token::Word(word) => {
-            ["AND", "OR", "UNION", "JOIN", "IS"].iter().any(|name| word.value.eq_ignore_ascii_case(name))
-        }
-        other => matches!(
-            other,
-            Token::Plus | Token::Minus | Token::Mul | Token::Div | Token::StringConcat | Token::DoubleColon
-        ),
+        Token::Word(word) => word.quote_style.is_none() && CHAINING_KEYWORDS.contains(&word.keyword),
+        Token::Whitespace(_) | Token::Comma | Token::Period | Token::LParen | Token::RParen => false,
+        other => !matches!(other, Token::Number(..) | Token::SingleQuotedString(_)),
     };
     for statement in tokens.split(|token| token.token == Token::SemiColon) {
         if statement.iter().filter(|token| is_operator(&token.token)).count() > MAX_OPERATORS {
@@ -59,28 +60,62 @@ fn last_name(path: &ObjectName) -> String {
     path.0.last().and_then(|part| part.as_ident()).map(name).unwrap_or_default()
 }
 
-pub fn function_name(function: &Function) -> String {
+fn function_name(function: &Function) -> String {
     last_name(&function.name)
+}
+
+/// Every walk goes through these two, because each further kind of visitor is compiled for all of SQL.
+struct Reader<'a>(&'a mut dyn FnMut(Node));
+struct Rewriter(Result<(), String>);
+
+enum Node<'a> {
+    Table(&'a ObjectName),
+    Function(&'a Function),
+}
+
+impl Visitor for Reader<'_> {
+    type Break = ();
+
+    fn pre_visit_relation(&mut self, table: &ObjectName) -> ControlFlow<()> {
+        (self.0)(Node::Table(table));
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
+        if let Expr::Function(function) = expr {
+            (self.0)(Node::Function(function));
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 pub fn table_names(query: &Query) -> Vec<String> {
     let mut names = Vec::new();
-    let _ = visit_relations(query, |table| {
-        names.push(last_name(table));
-        ControlFlow::<()>::Continue(())
-    });
+    let _ = Visit::visit(
+        query,
+        &mut Reader(&mut |node| {
+            if let Node::Table(table) = node {
+                names.push(last_name(table));
+            }
+        }),
+    );
     names
 }
 
-pub fn functions(node: &impl Visit) -> Vec<Function> {
-    let mut found = Vec::new();
-    let _ = visit_expressions(node, |expr| {
-        if let Expr::Function(function) = expr {
-            found.push(function.clone());
-        }
-        ControlFlow::<()>::Continue(())
-    });
-    found
+pub struct Call {
+    pub name: String,
+    pub is_distinct: bool,
+    pub span: Span,
+}
+
+pub fn calls(within: &impl Visit) -> Vec<Call> {
+    let mut calls = Vec::new();
+    let _ = within.visit(&mut Reader(&mut |node| {
+        let Node::Function(function) = node else { return };
+        let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment == Some(DuplicateTreatment::Distinct));
+        calls.push(Call { name: function_name(function), is_distinct, span: function.name.span() });
+    }));
+    calls
 }
 
 /// For each column of the answer, its expression as written, if it has no name of its own.
@@ -103,13 +138,21 @@ pub fn cast(expr: Expr, data_type: DataType) -> Expr {
     Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
 }
 
-pub(super) fn desugar(node: &mut impl VisitMut) -> Result<(), String> {
-    let outcome = visit_expressions_mut(node, |expr| {
+pub(super) fn desugar(query: &mut Query) -> Result<(), String> {
+    let mut rewriter = Rewriter(Ok(()));
+    let _ = VisitMut::visit(query, &mut rewriter);
+    rewriter.0
+}
+
+impl VisitorMut for Rewriter {
+    type Break = ();
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
         match expr {
             Expr::Function(function) if ["lower_bound", "upper_bound"].contains(&function_name(function).as_str()) => {
                 match bound_call(function) {
                     Some(call) => *function = call,
-                    None => return ControlFlow::Break(bound_usage(function)),
+                    None => self.0 = Err(bound_usage(function)),
                 }
             }
             // Other numbers are planned as decimals, so that they are exact.
@@ -123,8 +166,7 @@ pub(super) fn desugar(node: &mut impl VisitMut) -> Result<(), String> {
             _ => {}
         }
         ControlFlow::Continue(())
-    });
-    outcome.break_value().map_or(Ok(()), Err)
+    }
 }
 
 /// Turns `lower_bound(approx_x(a), c)` into the aggregate `lower_bound of approx_x(a, c)`.

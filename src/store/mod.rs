@@ -271,6 +271,12 @@ fn options(memory_bytes: usize) -> Options {
     options.set_block_based_table_factory(&tables);
     options.set_write_buffer_size((memory_bytes / 4).min(8 << 20));
     options.set_compression_type(DBCompressionType::Lz4);
+    // Each partition's checkpoint makes files of its own, which few keys share. Merging after every four,
+    // as RocksDB would, rewrites the same cells over and over.
+    options.set_level_zero_file_num_compaction_trigger(128);
+    options.set_level_zero_slowdown_writes_trigger(2048);
+    options.set_level_zero_stop_writes_trigger(4096);
+    options.set_max_bytes_for_level_base(2 << 30);
     // A torn last write is expected after a crash. Damage anywhere else must not pass for one.
     options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
     options.set_max_file_opening_threads(1);

@@ -59,9 +59,19 @@ impl<S: Summary> Column for Cells<S> {
     fn update(&mut self, values: &dyn Array, targets: &[&[u32]]) -> Result<()> {
         let inputs = self.summary.inputs(values)?;
         let nulls = values.logical_nulls().filter(|nulls| nulls.null_count() > 0);
+        let is_wanted =
+            |row: usize, cell: u32| cell != NO_CELL && nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
         for cells in targets {
+            if S::IS_LARGE {
+                for run in by_cell(cells, is_wanted).chunk_by(|a, b| a.0 == b.0) {
+                    self.change(run[0].0 as usize, |summary, cell| {
+                        run.iter().for_each(|&(_, row)| summary.update(cell, inputs[row as usize]))
+                    });
+                }
+                continue;
+            }
             for (row, (&cell, &input)) in cells.iter().zip(&inputs).enumerate() {
-                if cell != NO_CELL && nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
+                if is_wanted(row, cell) {
                     self.change(cell as usize, |summary, cell| summary.update(cell, input));
                 }
             }
@@ -96,4 +106,20 @@ impl<S: Summary> Column for Cells<S> {
     fn memory_bytes(&self) -> usize {
         self.cells.capacity() * size_of::<S::Cell>() + self.heap_bytes
     }
+}
+
+/// Each wanted row with its cell. A cell's rows keep their order, and mostly come together.
+fn by_cell(cells: &[u32], is_wanted: impl Fn(usize, u32) -> bool) -> Vec<(u32, u32)> {
+    const BINS: usize = 512;
+    let wanted = || cells.iter().enumerate().filter(|&(row, &cell)| is_wanted(row, cell));
+    let mut places = [0u32; BINS];
+    wanted().for_each(|(_, &cell)| places[cell as usize % BINS] += 1);
+    let total = places.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    let mut sorted = vec![(0, 0); total as usize];
+    for (row, &cell) in wanted() {
+        let place = &mut places[cell as usize % BINS];
+        sorted[*place as usize] = (cell, row as u32);
+        *place += 1;
+    }
+    sorted
 }

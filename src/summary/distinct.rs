@@ -48,6 +48,7 @@ impl Registers {
 impl Summary for Distinct {
     type Input<'a> = Coupon;
     type Cell = Registers;
+    const IS_LARGE: bool = true;
 
     fn inputs(&self, values: &dyn Array) -> Result<Vec<Coupon>> {
         Ok(values::bytes(values)?.into_iter().map(|value| Coupon::from_value(raw_bytes::from_slice(value))).collect())

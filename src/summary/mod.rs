@@ -28,6 +28,9 @@ pub trait Summary: Send + Sync + 'static {
     type Input<'a>: Copy;
     type Cell: Default + Send + Sync + Serialize + DeserializeOwned;
 
+    /// Whether a cell can outgrow a few cache lines, so that it pays to bring its updates together.
+    const IS_LARGE: bool = false;
+
     /// One input for each row. Those of NULL rows are never used.
     fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<Self::Input<'a>>>;
 

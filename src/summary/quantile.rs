@@ -1,8 +1,8 @@
-//! `approx_quantile`: the values themselves while they are few, then Apache DataSketches' UDDSketch.
+//! `approx_quantile`: the values themselves while they are few, then Apache DataSketches' DDSketch.
 
 use anyhow::{Result, ensure};
 use datafusion::arrow::array::{Array, ArrayRef};
-use datasketches::uddsketch::UddSketch;
+use datasketches::ddsketch::{DdSketch, DdSketchBuilder, StoreKind};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::count::counts;
@@ -11,8 +11,6 @@ use super::{Question, Side, Summary, values};
 
 const MAX_LISTED: usize = 128;
 const RELATIVE_ERROR: f64 = 0.0099;
-/// Enough for every float at that error, so the sketch never has to coarsen.
-const MAX_BUCKETS: u32 = 150_000;
 
 pub struct Quantiles;
 
@@ -22,7 +20,7 @@ pub enum Distribution {
     Sketched(Box<Sketch>),
 }
 
-pub struct Sketch(UddSketch);
+pub struct Sketch(DdSketch);
 
 impl Default for Distribution {
     fn default() -> Self {
@@ -54,8 +52,9 @@ impl Distribution {
             return Some(if index == 0 { min } else { max });
         }
         let estimate = sketch.quantile((index as f64 + 0.5) / last as f64).ok()??;
-        let (smaller, larger) = (estimate / (1.0 + sketch.alpha()), estimate / (1.0 - sketch.alpha()));
+        let (smaller, larger) = (estimate / (1.0 + RELATIVE_ERROR), estimate / (1.0 - RELATIVE_ERROR));
         Some(match side {
+            _ if estimate == 0.0 => estimate,
             Side::Estimate => estimate,
             Side::Lower(_) => smaller.min(larger).next_down().max(min),
             Side::Upper(_) => smaller.max(larger).next_up().min(max),
@@ -66,6 +65,7 @@ impl Distribution {
 impl Summary for Quantiles {
     type Input<'a> = f64;
     type Cell = Distribution;
+    const IS_LARGE: bool = true;
 
     fn inputs(&self, values: &dyn Array) -> Result<Vec<f64>> {
         let floats = values::floats(values)?;
@@ -80,7 +80,9 @@ impl Summary for Quantiles {
             Distribution::Sketched(sketch) => sketch.0.update(value),
             Distribution::Listed(values) if values.len() < MAX_LISTED => values.push(value),
             Distribution::Listed(values) => {
-                let mut sketch = UddSketch::new(MAX_BUCKETS, RELATIVE_ERROR).expect("valid parameters");
+                // It never collapses bins, so the error holds at every rank. All floats together need 145,000.
+                let sketch = DdSketchBuilder::new(RELATIVE_ERROR).store(StoreKind::UnboundedDense).build();
+                let mut sketch: DdSketch = sketch.expect("valid parameters");
                 values.iter().chain([&value]).for_each(|&value| sketch.update(value));
                 *cell = Distribution::Sketched(Box::new(Sketch(sketch)));
             }
@@ -112,21 +114,19 @@ impl Summary for Quantiles {
     fn heap_bytes(&self, cell: &Distribution) -> usize {
         match cell {
             Distribution::Listed(values) => values.capacity() * size_of::<f64>(),
-            // Not `estimated_size`, which grows when the sketch is merely read. A bucket is 16 bytes
-            // in a vector with room to spare, and up to 16 more in an index.
-            Distribution::Sketched(sketch) => size_of::<Sketch>() + sketch.0.num_retained() * 40,
+            Distribution::Sketched(sketch) => size_of::<Sketch>() + sketch.0.estimated_size(),
         }
     }
 }
 
 impl Serialize for Sketch {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.0.serialize_compressed())
+        serializer.serialize_bytes(&DdSketch::serialize(&self.0))
     }
 }
 
 impl<'de> Deserialize<'de> for Sketch {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        UddSketch::deserialize(<&[u8]>::deserialize(deserializer)?).map(Sketch).map_err(de::Error::custom)
+        DdSketch::deserialize(<&[u8]>::deserialize(deserializer)?).map(Sketch).map_err(de::Error::custom)
     }
 }

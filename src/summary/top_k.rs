@@ -2,11 +2,10 @@
 //!
 //! A value without a counter has been seen at most `floor` times. A counter holds the occurrences
 //! since it was made, which is a lower bound, and adds the floor of that moment for an upper bound.
-//! When the counters number twice `counters`, the lesser half goes and the floor rises to the
-//! greatest of them. It never passes `1 / counters` of all events. Ties are broken by value, so the
-//! order in which counters are held never matters.
+//! When the counters fill their table, all but the greatest `counters` go and the floor rises to the
+//! greatest of them. It never passes `1 / counters` of all events. Of equal counters the older stay, and
+//! their order is saved, so saving changes nothing.
 
-use std::cmp::Ordering;
 use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock};
 
@@ -18,9 +17,11 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::count::counts;
 use super::{Kind, Question, Summary, values};
+use crate::packed::{Packed, head};
 
 /// Only finds counters in memory; no answer or stored byte depends on it.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
@@ -41,90 +42,179 @@ pub struct TopK {
     pub counters: usize,
 }
 
-#[derive(Default)]
+/// A cell only lists its first values, which is quicker and smaller than indexing them.
+const MAX_LISTED: usize = 128;
+const MAX_INLINE_BYTES: usize = 15;
+const LONG: u8 = u8::MAX;
+
+#[derive(Default, Clone)]
 pub struct Counters {
     floor: u64,
     counters: Vec<Counter>,
-    values: Vec<u8>,
-    /// Positions in `counters`.
+    long_values: Vec<u8>,
+    /// Positions in `counters`. While it is empty, a value may have several counters of 1.
     index: HashTable<u16>,
 }
 
 #[derive(Clone, Copy)]
 struct Counter {
+    key: Key,
     lower: u64,
     upper: u64,
-    hash: u64,
-    start: u32,
-    length: u32,
 }
 
-impl Counter {
+/// A short value, with its length in the last byte. Of a long one it holds a hash, the length and the
+/// place in `long_values`, as 7, 4 and 4 bytes, and then `LONG`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(align(8))]
+pub struct Key([u8; 16]);
+
+impl Key {
     #[inline]
-    fn value<'a>(&self, values: &'a [u8]) -> &'a [u8] {
-        &values[self.start as usize..][..self.length as usize]
+    fn of(value: &[u8]) -> Key {
+        let number = match value.len() {
+            length @ ..=MAX_INLINE_BYTES => head(value) | (length as u128) << 120,
+            length => u128::from(xxh3_64(value) >> 8) | (length as u128) << 56 | u128::from(LONG) << 120,
+        };
+        Key(number.to_le_bytes())
+    }
+
+    #[inline]
+    fn is_long(self) -> bool {
+        self.0[15] == LONG
+    }
+
+    /// The same for equal values, wherever they are held.
+    #[inline]
+    fn identity(self) -> u128 {
+        u128::from_le_bytes(self.0) & !(if self.is_long() { u128::from(u32::MAX) << 88 } else { 0 })
+    }
+
+    #[inline]
+    fn hash(self, hasher: &RandomState) -> u64 {
+        hasher.hash_one(self.identity())
+    }
+
+    #[inline]
+    fn value<'a>(&'a self, long_values: &'a [u8]) -> &'a [u8] {
+        let number = u128::from_le_bytes(self.0);
+        if self.is_long() {
+            &long_values[(number >> 88) as u32 as usize..][..(number >> 56) as u32 as usize]
+        } else {
+            &self.0[..self.0[15] as usize]
+        }
+    }
+
+    /// The key of a copy of `value`, which goes into `long_values` if it is long.
+    #[inline]
+    fn held_in(self, value: &[u8], long_values: &mut Vec<u8>) -> Key {
+        if !self.is_long() {
+            return self;
+        }
+        let place = u32::try_from(long_values.len()).expect("memory runs out before a cell holds 4 GiB");
+        long_values.extend_from_slice(value);
+        Key((self.identity() | u128::from(place) << 88).to_le_bytes())
     }
 }
 
 impl Counters {
-    /// The value's counter, made at the floor if it has none.
-    #[inline]
-    fn counter(&mut self, value: &[u8], hash: u64) -> &mut Counter {
-        let Counters { floor, counters, values, index } = self;
-        let is_it = |&at: &u16| counters[at as usize].hash == hash && counters[at as usize].value(values) == value;
-        let at = index.find(hash, is_it).copied().unwrap_or_else(|| {
-            counters.push(Counter {
-                lower: 0,
-                upper: *floor,
-                hash,
-                start: values.len() as u32,
-                length: value.len() as u32,
-            });
-            values.extend_from_slice(value);
-            *index.insert_unique(hash, counters.len() as u16 - 1, |&at| counters[at as usize].hash).get()
-        });
-        &mut counters[at as usize]
+    /// Adds to the value's counter, which starts at the floor if it has none. There must be an index.
+    #[inline(always)]
+    fn add(&mut self, (key, hash, value): (Key, u64, &[u8]), lower: u64, upper: u64) {
+        let Counters { floor, counters, long_values, index } = self;
+        let is_it = |&at: &u16| {
+            let held = &counters[at as usize].key;
+            if key.is_long() {
+                held.identity() == key.identity() && held.value(long_values) == value
+            } else {
+                *held == key
+            }
+        };
+        if let Some(&at) = index.find(hash, is_it) {
+            counters[at as usize].lower += lower;
+            counters[at as usize].upper += upper;
+        } else {
+            counters.push(Counter { key: key.held_in(value, long_values), lower, upper: *floor + upper });
+            index.insert_unique(hash, counters.len() as u16 - 1, |&at| counters[at as usize].key.hash(&HASHER));
+        }
     }
 
-    fn evict_down_to(&mut self, kept: usize) {
-        let Counters { floor, counters, values, index } = self;
-        let greatest_first =
-            |a: &Counter, b: &Counter| b.upper.cmp(&a.upper).then_with(|| by_lower_then_value(a, b, values));
-        *floor = counters.select_nth_unstable_by(kept, greatest_first).1.upper;
-        counters.truncate(kept);
-        let mut kept_values = Vec::with_capacity(values.len());
-        for counter in counters.iter_mut() {
-            let start = kept_values.len() as u32;
-            kept_values.extend_from_slice(counter.value(values));
-            counter.start = start;
+    /// Adds each of `other`'s counters, less its floor.
+    fn add_all(&mut self, other: &Counters) {
+        let hasher = &*HASHER;
+        for Counter { key, lower, upper } in &other.counters {
+            self.add((*key, key.hash(hasher), key.value(&other.long_values)), *lower, upper - other.floor);
         }
-        *values = kept_values;
+    }
+
+    #[cold]
+    fn make_index(&mut self) {
+        let listed = std::mem::take(self);
+        (self.floor, self.index) = (listed.floor, HashTable::with_capacity(listed.counters.len()));
+        self.add_all(&listed);
+    }
+
+    #[inline(never)]
+    fn evict_down_to(&mut self, kept: usize) {
+        let (Counters { floor, counters, long_values, index }, hasher) = (self, &*HASHER);
+        let mut uppers: Vec<_> = counters.iter().map(|counter| counter.upper).collect();
+        *floor = *uppers.select_nth_unstable(counters.len() - kept - 1).1;
+        let mut ties = kept - uppers.iter().filter(|upper| **upper > *floor).count();
+        let mut survivors = 0;
+        // Without a branch, since which counters stay cannot be predicted.
+        for at in 0..counters.len() {
+            let is_kept_tie = (counters[at].upper == *floor) & (ties > 0);
+            let stays = (counters[at].upper > *floor) | is_kept_tie;
+            counters[survivors] = counters[at];
+            (survivors, ties) = (survivors + usize::from(stays), ties - usize::from(is_kept_tie));
+        }
+        counters.truncate(kept);
+        let before = std::mem::take(long_values);
         index.clear();
-        for (at, counter) in counters.iter().enumerate() {
-            index.insert_unique(counter.hash, at as u16, |&at| counters[at as usize].hash);
+        for at in 0..kept {
+            let key = counters[at].key;
+            counters[at].key = key.held_in(key.value(&before), long_values);
+            index.insert_unique(key.hash(hasher), at as u16, |&at| counters[at as usize].key.hash(hasher));
         }
     }
 }
 
-fn by_lower_then_value(a: &Counter, b: &Counter, values: &[u8]) -> Ordering {
-    b.lower.cmp(&a.lower).then_with(|| a.value(values).cmp(b.value(values)))
+impl TopK {
+    /// As many as fit the hash table that `counters` need anyway.
+    #[inline]
+    fn most_counters(&self) -> usize {
+        self.counters / 4 * 7
+    }
 }
 
 impl Summary for TopK {
-    type Input<'a> = (&'a [u8], u64);
+    type Input<'a> = (Key, u64, &'a [u8]);
     type Cell = Counters;
+    const IS_LARGE: bool = true;
 
-    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<(&'a [u8], u64)>> {
+    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<Self::Input<'a>>> {
         let hasher = &*HASHER;
-        Ok(values::bytes(values)?.into_iter().map(|value| (value, hasher.hash_one(value))).collect())
+        let input = |value| {
+            let key = Key::of(value);
+            (key, key.hash(hasher), value)
+        };
+        Ok(values::bytes(values)?.into_iter().map(input).collect())
     }
 
-    #[inline]
-    fn update(&self, cell: &mut Counters, (value, hash): (&[u8], u64)) {
-        let counter = cell.counter(value, hash);
-        counter.lower += 1;
-        counter.upper += 1;
-        if cell.counters.len() >= 2 * self.counters {
+    #[inline(always)]
+    fn update(&self, cell: &mut Counters, input: Self::Input<'_>) {
+        if cell.index.is_empty() {
+            if cell.counters.len() < MAX_LISTED {
+                return cell.counters.push(Counter {
+                    key: input.0.held_in(input.2, &mut cell.long_values),
+                    lower: 1,
+                    upper: 1,
+                });
+            }
+            cell.make_index();
+        }
+        cell.add(input, 1, 1);
+        if cell.counters.len() >= self.most_counters() {
             cell.evict_down_to(self.counters);
         }
     }
@@ -132,35 +222,38 @@ impl Summary for TopK {
     fn merge(&self, cell: &mut Counters, other: Counters) {
         if cell.counters.is_empty() {
             return *cell = other;
+        } else if cell.index.is_empty() {
+            cell.make_index();
         }
-        for theirs in &other.counters {
-            let ours = cell.counter(theirs.value(&other.values), theirs.hash);
-            ours.lower += theirs.lower;
-            ours.upper += theirs.upper - other.floor;
-        }
+        cell.add_all(&other);
         if other.floor > 0 {
             cell.floor += other.floor;
             cell.counters.iter_mut().for_each(|counter| counter.upper += other.floor);
         }
-        if cell.counters.len() >= 2 * self.counters {
+        if cell.counters.len() >= self.most_counters() {
             cell.evict_down_to(self.counters);
         }
     }
 
     fn answer(&self, cells: &[Counters], question: Question) -> Result<ArrayRef> {
         let Question::Top(k) = question else { return question.unanswerable() };
-        let (mut top, mut lengths) = (Vec::new(), Vec::new());
+        let (mut top, mut texts, mut lengths) = (Vec::new(), Packed::default(), Vec::new());
         for cell in cells {
-            let mut ranked = cell.counters.clone();
-            ranked.sort_unstable_by(|a, b| by_lower_then_value(a, b, &cell.values));
-            ranked.truncate(k);
-            lengths.push(ranked.len());
-            top.extend(ranked.into_iter().map(|counter| (counter.value(&cell.values), counter)));
+            let mut cell = cell.clone();
+            cell.make_index();
+            let Counters { counters, long_values, .. } = &mut cell;
+            counters.sort_unstable_by(|a, b| {
+                b.lower.cmp(&a.lower).then_with(|| a.key.value(long_values).cmp(b.key.value(long_values)))
+            });
+            counters.truncate(k);
+            lengths.push(counters.len());
+            counters.iter().for_each(|counter| texts.push(counter.key.value(long_values)));
+            top.append(counters);
         }
         // The count is the lower bound: a frequent value gets its counter early, so it is the nearer one.
-        let lower = counts(top.iter().map(|(_, counter)| counter.lower));
-        let upper = counts(top.iter().map(|(_, counter)| counter.upper));
-        let values = values::from_bytes(&self.input, top.iter().map(|(value, _)| Some(*value)))?;
+        let lower = counts(top.iter().map(|counter| counter.lower));
+        let upper = counts(top.iter().map(|counter| counter.upper));
+        let values = values::from_bytes(&self.input, texts.iter().map(Some))?;
         let entries = StructArray::try_new(entry_fields(&self.input), vec![values, lower.clone(), lower, upper], None)?;
         let item = Arc::new(Field::new_list_field(entries.data_type().clone(), true));
         Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), Arc::new(entries), None)?))
@@ -168,30 +261,33 @@ impl Summary for TopK {
 
     #[inline]
     fn heap_bytes(&self, cell: &Counters) -> usize {
-        cell.counters.capacity() * size_of::<Counter>() + cell.values.capacity() + cell.index.capacity() * 4
+        cell.counters.capacity() * size_of::<Counter>() + cell.long_values.capacity() + cell.index.capacity() * 4
     }
 }
 
-/// The floor, and each counter's value, lower bound, and the distance to its upper bound.
-type Saved<'a> = (u64, Vec<(&'a Bytes, u64, u64)>);
-
+/// Saved as the floor, and each counter's value, its lower bound, and the distance to its upper bound.
 impl Serialize for Counters {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let saved =
-            |counter: &Counter| (Bytes::new(counter.value(&self.values)), counter.lower, counter.upper - counter.lower);
-        let saved: Saved = (self.floor, self.counters.iter().map(saved).collect());
-        saved.serialize(serializer)
+        let counters = self.counters.iter().map(|counter| {
+            (Bytes::new(counter.key.value(&self.long_values)), counter.lower, counter.upper - counter.lower)
+        });
+        (self.floor, counters.collect::<Vec<_>>()).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Counters {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (floor, saved) = Saved::deserialize(deserializer)?;
-        let (counters, index) = (Vec::with_capacity(saved.len()), HashTable::with_capacity(saved.len()));
-        let mut cell = Counters { floor, counters, values: Vec::new(), index };
-        for (value, lower, doubt) in saved {
-            let counter = cell.counter(value, HASHER.hash_one(&value[..]));
-            (counter.lower, counter.upper) = (lower, lower + doubt);
+        let (floor, saved) = <(u64, Vec<(&[u8], u64, u64)>)>::deserialize(deserializer)?;
+        let mut cell = Counters { floor, ..Counters::default() };
+        let counter = |(value, lower, doubt)| Counter {
+            key: Key::of(value).held_in(value, &mut cell.long_values),
+            lower,
+            upper: lower + doubt,
+        };
+        cell.counters = saved.into_iter().map(counter).collect();
+        // An index is made on the next update. A short list must have one already if it is not a list of events.
+        if cell.counters.len() < MAX_LISTED && cell.counters.iter().any(|counter| counter.upper > 1) {
+            cell.make_index();
         }
         Ok(cell)
     }

@@ -116,9 +116,8 @@ fn own_query(summary: &Summary, from: Micros) -> Result<Query> {
 
 /// For each selected column, whether it holds an aggregate, if the query says so plainly.
 fn aggregated_columns(query: &Query) -> Vec<bool> {
-    let holds_aggregate = |item: &SelectItem| {
-        syntax::functions(item).iter().any(|function| crate::sql::is_aggregate(&syntax::function_name(function)))
-    };
+    let holds_aggregate =
+        |item: &SelectItem| syntax::calls(item).iter().any(|call| crate::sql::is_aggregate(&call.name));
     let columns: Vec<_> =
         query.body.as_select().iter().flat_map(|select| &select.projection).map(holds_aggregate).collect();
     if columns.contains(&true) { columns } else { Vec::new() }

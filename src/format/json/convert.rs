@@ -102,7 +102,7 @@ impl Converter {
                 })
             }
             Method::Boolean => {
-                let read = |(row, token)| target.scalar(row, token, context, boolean);
+                let read = |(row, token)| target.scalar(row, token, context, &mut boolean);
                 Arc::new(tokens.iter().enumerate().map(read).collect::<BooleanArray>())
             }
             Method::Text => {
@@ -175,14 +175,20 @@ impl Target {
         row: usize,
         token: &Token,
         context: &mut Context,
-        mut read: impl FnMut(&[u8], u8) -> Option<T>,
+        read: &mut impl FnMut(&[u8], u8) -> Option<T>,
     ) -> Option<T> {
-        let text = token.text(context.data)?;
-        let text = text.trim_ascii();
+        let unescaped;
+        let (text, separator) = match token.kind {
+            Kind::Number => (token.written(context.data), b'.'),
+            _ => {
+                unescaped = token.text(context.data)?;
+                (unescaped.trim_ascii(), context.spelling.decimal_separator)
+            }
+        };
         if context.spelling.null_values.iter().any(|null| null.as_bytes() == text) {
             return None;
         }
-        let value = read(text, if token.kind == Kind::Number { b'.' } else { context.spelling.decimal_separator });
+        let value = read(text, separator);
         if value.is_none() {
             self.report(row, token, context);
         }
@@ -199,7 +205,7 @@ impl Target {
     ) -> NullBuffer {
         let is_valid = |(row, token): (usize, &Token)| {
             (token.kind == kind && read(row, token).is_some())
-                || self.scalar(row, token, context, |_, _| None::<()>).is_some()
+                || self.scalar(row, token, context, &mut |_, _| None::<()>).is_some()
         };
         tokens.iter().enumerate().map(is_valid).collect()
     }

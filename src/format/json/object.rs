@@ -38,6 +38,7 @@ pub struct ObjectScanner {
     /// What comes before each value of the last record, and then what follows the last value.
     gaps: Vec<Gap>,
     gap_tails: Vec<u8>,
+    filled: Vec<usize>,
     /// For each column, which of the last record's values fills it, and whether by an exact key.
     sources: Vec<Option<(usize, bool)>>,
     values: Vec<Token>,
@@ -49,6 +50,8 @@ struct Gap {
     mask: u128,
     length: usize,
     tail: Range<usize>,
+    /// The columns that the value after it fills, as a span of `filled`.
+    columns: Range<usize>,
 }
 
 impl Gap {
@@ -56,7 +59,13 @@ impl Gap {
         let mask = head_mask(span.len());
         let tail_start = tails.len();
         tails.extend_from_slice(data.get(span.start + HEAD_BYTES..span.end).unwrap_or_default());
-        Gap { head: head(&data[span.start..]) & mask, mask, length: span.len(), tail: tail_start..tails.len() }
+        Gap {
+            head: head(&data[span.start..]) & mask,
+            mask,
+            length: span.len(),
+            tail: tail_start..tails.len(),
+            columns: 0..0,
+        }
     }
 
     /// Where the gap ends, if it is at `at`.
@@ -77,6 +86,7 @@ impl ObjectScanner {
             known_keys: HashMap::new(),
             gaps: Vec::new(),
             gap_tails: Vec::new(),
+            filled: Vec::new(),
             sources,
             values: Vec::new(),
         }
@@ -89,30 +99,29 @@ impl ObjectScanner {
     /// Fills `row` from the object at `span`, or says why that is not one valid object.
     #[inline]
     pub fn scan(&mut self, data: &[u8], span: Range<usize>, table: &mut Table, row: usize) -> Result<(), String> {
-        if self.scan_like_last(data, span.clone()).is_none() {
-            self.scan_and_learn(data, span)?;
+        match self.scan_like_last(data, span.clone(), table, row) {
+            Some(()) => Ok(()),
+            None => self.scan_and_learn(data, span, table, row),
         }
-        for (column, source) in self.sources.iter().enumerate() {
-            if let Some((value, _)) = source {
-                table.tokens[column * table.rows + row] = self.values[*value];
-            }
-        }
-        Ok(())
     }
 
     #[inline(always)]
-    fn scan_like_last(&mut self, data: &[u8], span: Range<usize>) -> Option<()> {
+    fn scan_like_last(&self, data: &[u8], span: Range<usize>, table: &mut Table, row: usize) -> Option<()> {
         let (closing, gaps) = self.gaps.split_last()?;
         let mut at = span.start;
-        for (gap, value) in gaps.iter().zip(&mut self.values) {
-            *value = Token::at(data, gap.skip(data, at, &self.gap_tails)?)?;
+        for gap in gaps {
+            let value = Token::at(data, gap.skip(data, at, &self.gap_tails)?)?;
             at = value.end as usize;
+            for position in gap.columns.clone() {
+                table.tokens[self.filled[position] * table.rows + row] = value;
+            }
         }
         (closing.skip(data, at, &self.gap_tails)? == span.end).then_some(())
     }
 
     #[inline(never)]
-    fn scan_and_learn(&mut self, data: &[u8], span: Range<usize>) -> Result<(), String> {
+    fn scan_and_learn(&mut self, data: &[u8], span: Range<usize>, table: &mut Table, row: usize) -> Result<(), String> {
+        (0..self.fields.len()).for_each(|column| table.tokens[column * table.rows + row] = Token::default());
         self.gaps.clear();
         self.gap_tails.clear();
         self.values.clear();
@@ -128,6 +137,17 @@ impl ObjectScanner {
             at = value.end as usize;
         }
         self.gaps.push(Gap::new(data, at..span.end, &mut self.gap_tails));
+
+        let value_of = |column: usize| self.sources[column].map(|(value, _)| value);
+        self.filled.clear();
+        self.filled.extend((0..self.fields.len()).filter(|&column| value_of(column).is_some()));
+        self.filled.sort_unstable_by_key(|&column| value_of(column));
+        for (position, &column) in self.filled.iter().enumerate() {
+            let value = value_of(column).unwrap_or_default();
+            let columns = &mut self.gaps[value].columns;
+            *columns = (if Range::is_empty(columns) { position } else { columns.start })..position + 1;
+            table.tokens[column * table.rows + row] = self.values[value];
+        }
         Ok(())
     }
 

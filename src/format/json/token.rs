@@ -3,8 +3,12 @@
 use std::borrow::Cow;
 
 use jiter::{Jiter, JiterError, Peek};
+use wide::u8x16;
+
+use crate::packed::head;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Kind {
     /// Null, or missing.
     #[default]
@@ -51,8 +55,13 @@ impl Token {
         let quick = match rest.first()? {
             b'"' => plain_string_length(rest).map(|length| (Kind::PlainString, length)),
             b'-' | b'0'..=b'9' => plain_number_length(rest).map(|length| (Kind::Number, length)),
-            b't' if rest.starts_with(b"true") => Some((Kind::Boolean, 4)),
-            b'f' if rest.starts_with(b"false") => Some((Kind::Boolean, 5)),
+            b't' | b'f' => {
+                // Without a branch, since which of them comes cannot be predicted.
+                let word = head(rest) as u64;
+                let (is_true, is_false) =
+                    (word as u32 == u32::from_le_bytes(*b"true"), word << 24 == u64::from_le_bytes(*b"\0\0\0false"));
+                (is_true | is_false).then_some((Kind::Boolean, 4 + usize::from(is_false)))
+            }
             b'n' if rest.starts_with(b"null") => Some((Kind::Null, 4)),
             _ => None,
         };
@@ -90,54 +99,55 @@ fn unescape(written: &[u8]) -> Option<Vec<u8>> {
     Jiter::new(written).next_str().ok().map(|text| text.as_bytes().to_vec())
 }
 
-const ONES: u64 = u64::from_ne_bytes([1; 8]);
-const HIGH_BITS: u64 = ONES * 0x80;
-
+/// Sixteen bytes, which are compared at once.
 #[inline(always)]
-fn word_at(bytes: &[u8], at: usize) -> Option<u64> {
-    Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?))
+fn block_at(bytes: &[u8], at: usize) -> Option<u8x16> {
+    Some(u8x16::from_array(*bytes.get(at..)?.first_chunk()?))
 }
 
-/// The length, with its quotes, of a string without escapes. It looks at eight bytes at a time.
+/// A bit for each byte of `block` that is in the range.
+#[inline(always)]
+fn within(block: u8x16, low: u8, high: u8) -> u32 {
+    let from_low = block - u8x16::splat(low);
+    from_low.min(u8x16::splat(high - low)).simd_eq(from_low).to_bitmask()
+}
+
+#[inline(always)]
+fn equal(block: u8x16, byte: u8) -> u32 {
+    block.simd_eq(u8x16::splat(byte)).to_bitmask()
+}
+
+/// The length, with its quotes, of a string without escapes.
 #[inline(always)]
 fn plain_string_length(string: &[u8]) -> Option<usize> {
-    let bytes_below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word;
     let mut at = 1;
     loop {
-        let word = word_at(string, at)?;
-        // Flipping this bit makes the quote 0x20, and leaves control characters below it.
-        let stops = (bytes_below(word ^ (ONES * 2), 0x21) | bytes_below(word ^ (ONES * b'\\' as u64), 1)) & HIGH_BITS;
-        if stops != 0 {
-            at += stops.trailing_zeros() as usize / 8;
-            return (string[at] == b'"').then_some(at + 1);
+        let block = block_at(string, at)?;
+        let (quotes, others) = (equal(block, b'"'), equal(block, b'\\') | within(block, 0, 0x1f));
+        // These are the bits up to the first quote, or all if there is none.
+        if others & (quotes ^ quotes.wrapping_sub(1)) != 0 {
+            return None;
+        } else if quotes != 0 {
+            return Some(at + quotes.trailing_zeros() as usize + 1);
         }
-        at += 8;
+        at += 16;
     }
 }
 
-/// The length of a number without an exponent.
+/// The length of a number of up to 15 bytes without an exponent.
 #[inline(always)]
 fn plain_number_length(number: &[u8]) -> Option<usize> {
-    let start = usize::from(number[0] == b'-');
-    let mut end = digits_end(number, start)?;
-    if number[start] == b'0' && end > start + 1 {
-        return None;
-    }
-    if number[end] == b'.' {
-        end = digits_end(number, end + 1)?;
-    }
-    (number[end] | 0x20 != b'e').then_some(end)
-}
-
-/// Where a run of 1 to 23 digits ends.
-#[inline(always)]
-fn digits_end(bytes: &[u8], start: usize) -> Option<usize> {
-    for at in [start, start + 8, start + 16] {
-        let values = word_at(bytes, at)? ^ (ONES * b'0' as u64);
-        let others = (((values & !HIGH_BITS) + ONES * (0x80 - 10)) | values) & HIGH_BITS;
-        if others != 0 {
-            return Some(at + others.trailing_zeros() as usize / 8).filter(|end| *end > start);
-        }
-    }
-    None
+    let block = block_at(number, 0)?;
+    let (digits, points, sign) = (within(block, b'0', b'9'), equal(block, b'.'), equal(block, b'-') & 1);
+    let length = (digits | points | sign).trailing_ones();
+    let (first, inside) = (sign + 1, (1 << length) - 1);
+    let (digits, points) = (digits & inside, points & inside);
+    let has_leading_zero = (equal(block, b'0') & first) << 1 & digits != 0;
+    let is_valid = (length < 16)
+        & (digits & first != 0)
+        & !has_leading_zero
+        & (points & points.wrapping_sub(1) == 0)
+        & (points << 1 & !digits == 0)
+        & (equal(block | u8x16::splat(0x20), b'e') >> length & 1 == 0);
+    is_valid.then_some(length as usize)
 }

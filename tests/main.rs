@@ -1,0 +1,16 @@
+//! Every test, as modules of one binary. Those that need Kafka take its address from `BROKERS`.
+
+mod buckets;
+mod commands;
+mod embedded_log;
+mod history;
+mod json;
+mod kafka_topics;
+mod laws;
+mod layout;
+mod pipelines;
+mod produce;
+mod simulation;
+mod sql_files;
+mod state;
+mod support;
