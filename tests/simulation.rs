@@ -319,7 +319,9 @@ fn a_ranged_replay_reads_only_the_offsets_that_the_index_names() {
 #[test]
 fn an_interrupted_replay_resumes_from_its_own_checkpoint() {
     let (folder, log) = (tempfile::tempdir().unwrap(), MemoryLog::new(1, 0));
-    for _ in 0..20_000 { log.0.lock().partitions[0].push(Some(br#"{"ts":"2024-03-01","v":1}"#.to_vec())); }
+    for _ in 0..20_000 {
+        log.0.lock().partitions[0].push(Some(br#"{"ts":"2024-03-01","v":1}"#.to_vec()));
+    }
     let engine = open(&folder, &log, Settings { checkpoint_interval: Duration::ZERO, ..Settings::default() });
     engine
         .adopt(&Pipeline::plan(&Edition { discount: 0, has_max: false }.sql()).unwrap(), &Start::Earliest)

@@ -68,11 +68,13 @@ impl Rewriter<'_> {
                 continue;
             }
             let build = self.view.edition.builds[&summary.name];
-            // An earlier build keeps folding, so it may answer alone where no splice fits.
+            // An earlier build keeps folding, so it may answer alone where no splice fits, or the later has holes.
             let earlier = self.view.builds.catalog.builds[&build].earlier.iter();
             let earlier =
                 earlier.filter_map(|&earlier| Some((earlier, Arc::new(self.view.builds.summary(earlier).on(source)?))));
-            for (build, summary) in [(build, summary.clone())].into_iter().chain(earlier) {
+            let mut candidates: Vec<_> = [(build, summary.clone())].into_iter().chain(earlier).collect();
+            candidates.sort_by_key(|(build, _)| !self.view.builds.catalog.builds[build].holes.is_empty());
+            for (build, summary) in candidates {
                 let Ok(matched) = Match::new(aggregation, outputs, &summary) else { continue };
                 match self.read(build, &summary, &matched)? {
                     Ok(partials) => return Ok(plan_over(partials, matched, aggregate)?),

@@ -3,6 +3,7 @@
 //! - Beside a float, a decimal becomes a float, and not the other way round.
 //! - Dividing decimals gives a float, rather than cutting digits off.
 //! - Beside a time, a text, a date or a time without a zone is read in that time's zone.
+//! - Seconds since 1970 name the same instant in every zone.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -14,7 +15,7 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
 use datafusion::optimizer::AnalyzerRule;
 
-use crate::time::TimeParser;
+use crate::time::{SECOND, TimeParser};
 
 #[derive(Debug)]
 pub struct Harmonise;
@@ -24,13 +25,14 @@ impl AnalyzerRule for Harmonise {
         "harmonise"
     }
 
-    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        rewrite_expressions(plan, harmonise)
+    fn analyze(&self, plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
+        let zone = options.execution.time_zone.as_deref().unwrap_or("UTC");
+        rewrite_expressions(plan, &|expr, schema| harmonise(expr, schema, zone))
     }
 }
 
 /// Applies `rewrite` to every expression from the leaves up, keeping the names of columns.
-pub(super) fn rewrite_expressions(plan: LogicalPlan, rewrite: fn(Expr, &DFSchema) -> Expr) -> Result<LogicalPlan> {
+pub(super) fn rewrite_expressions(plan: LogicalPlan, rewrite: &dyn Fn(Expr, &DFSchema) -> Expr) -> Result<LogicalPlan> {
     let rewritten = plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
         let plan = plan.map_expressions(|expr| {
@@ -44,7 +46,7 @@ pub(super) fn rewrite_expressions(plan: LogicalPlan, rewrite: fn(Expr, &DFSchema
     Ok(rewritten?.data)
 }
 
-fn harmonise(mut expr: Expr, schema: &DFSchema) -> Expr {
+fn harmonise(mut expr: Expr, schema: &DFSchema, zone: &str) -> Expr {
     match &mut expr {
         Expr::Cast(cast) if is_zoned(cast.field.data_type()) => {
             return to_time(std::mem::take(&mut cast.expr), cast.field.data_type(), schema);
@@ -65,6 +67,19 @@ fn harmonise(mut expr: Expr, schema: &DFSchema) -> Expr {
         }
         Expr::ScalarFunction(call) if ["coalesce", "greatest", "least", "nullif", "nvl"].contains(&call.name()) => {
             unify(call.args.iter_mut().collect(), false, true, schema);
+        }
+        Expr::ScalarFunction(call) if call.name() == "from_unixtime" && call.args.len() == 1 => {
+            call.args.push(lit(zone))
+        }
+        Expr::ScalarFunction(call) if call.name().starts_with("to_timestamp") && !call.args.is_empty() => {
+            // Given an integer, it would take that for a local time.
+            if call.name() == "to_timestamp" && call.args[0].get_type(schema).is_ok_and(|kind| kind.is_integer()) {
+                call.args[0] = cast(std::mem::take(&mut call.args[0]), DataType::Decimal128(20, 0));
+            }
+            // Given a column of texts, it leaves the zone off its result, and a later cast would shift that.
+            if let Ok(declared) = expr.get_type(schema) {
+                return cast(cast(expr, DataType::Int64), declared);
+            }
         }
         _ => {}
     }
@@ -102,6 +117,7 @@ fn to_time(expr: Expr, time_type: &DataType, schema: &DFSchema) -> Expr {
     }
     match expr.get_type(schema) {
         Ok(kind) if kind == *time_type => expr,
+        Ok(kind) if kind.is_numeric() => cast(cast(expr * lit(SECOND), DataType::Int64), time_type.clone()),
         // Cast directly, a date would be midnight in UTC.
         Ok(DataType::Date32 | DataType::Date64) => {
             cast(cast(expr, DataType::Timestamp(TimeUnit::Microsecond, None)), time_type.clone())

@@ -17,7 +17,10 @@ pub const MAX_SQL_BYTES: usize = 1 << 20;
 const MAX_OPERATORS: usize = 1000;
 const CHAINING_KEYWORDS: [Keyword; 20] = {
     use Keyword::*;
-    [AND, OR, XOR, IS, IN, LIKE, ILIKE, RLIKE, REGEXP, SIMILAR, BETWEEN, AT, COLLATE, DIV, NOTNULL, OPERATOR, UNION, INTERSECT, EXCEPT, JOIN]
+    [
+        AND, OR, XOR, IS, IN, LIKE, ILIKE, RLIKE, REGEXP, SIMILAR, BETWEEN, AT, COLLATE, DIV, NOTNULL, OPERATOR, UNION,
+        INTERSECT, EXCEPT, JOIN,
+    ]
 };
 
 pub fn parser(sql: &str) -> Result<Parser<'static>, ParserError> {

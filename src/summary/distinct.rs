@@ -114,12 +114,29 @@ fn normal_deviations(confidence: f64) -> f64 {
     t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
 }
 
+/// Removes from a DataSketches image what depends on when the sketch was last loaded, so that the
+/// same values give the same bytes: the order of listed hashes, and the order-dependent estimate.
+fn canonical(mut image: Vec<u8>) -> Vec<u8> {
+    const FLAGS: usize = 5;
+    const OUT_OF_ORDER: u8 = 16;
+    const MODE: usize = 7;
+    const REGISTERS: u8 = 2;
+    if image[MODE] & 3 == REGISTERS {
+        image[FLAGS] |= OUT_OF_ORDER;
+        image[8..16].fill(0);
+    } else {
+        let header_bytes = 4 * usize::from(image[0]);
+        image[header_bytes..].as_chunks_mut::<4>().0.sort_unstable_by_key(|hash| u32::from_le_bytes(*hash));
+    }
+    image
+}
+
 impl Serialize for Registers {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(&match self {
             Registers::Empty => Vec::new(),
-            Registers::Folded(sketch) => HllSketch::serialize(sketch),
-            Registers::Merged(union) => HllUnion::serialize(union, HllType::Hll8),
+            Registers::Folded(sketch) => canonical(HllSketch::serialize(sketch)),
+            Registers::Merged(union) => canonical(HllUnion::serialize(union, HllType::Hll8)),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! What a command can ask of the engine, in this process or over HTTP.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,9 @@ use super::{Engine, Replay, Stop, Tasks, diff};
 use crate::operator::Tally;
 use crate::query::{self, Answer};
 use crate::sql::{QueryMemory, syntax};
+
+/// A replay whose caller has gone takes a moment to notice, and to checkpoint.
+const BUSY_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -90,7 +94,7 @@ impl Engine {
     pub fn execute(&self, order: &Order, stop: Stop, report: &mut dyn FnMut(Report)) -> Result<Outcome> {
         let exclusive = || {
             self.ordered
-                .try_lock()
+                .try_lock_for(BUSY_WAIT)
                 .context("the worker is busy with a replay or another change; wait for that, or stop it")
         };
         match order {

@@ -1,0 +1,44 @@
+# `make demo`, `make test` and `make bench` each install what they need first.
+
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rekap
+export PATH := $(PATH):$(HOME)/.cargo/bin
+export REKAP_BIN := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/release/rekap
+
+# A prebuilt RocksDB saves about ten minutes. Without one, cargo compiles it.
+ROCKSDB := $(CACHE)/rocksdb-11.8.1
+CARGO = $(if $(shell ls $(ROCKSDB)/lib/librocksdb.so 2>/dev/null),ROCKSDB_LIB_DIR=$(ROCKSDB)/lib) cargo
+# A broker for the length of one command, unless BROKERS names one.
+KAFKA = $(if $(BROKERS),,tests/kafka/with-kafka) env
+PYTHON = benches/peers/python
+SCRIPTS = .ci/run scripts/install tests/kafka/with-kafka tests/fixtures/freeze benches/peers/run $(PYTHON)
+
+.PHONY: build demo test lint bench build-tools test-tools
+
+build: build-tools
+	$(CARGO) build --release --locked
+
+demo: build
+	$(REKAP_BIN) demo
+
+test: test-tools
+	$(KAFKA) $(CARGO) test --release --locked
+
+lint: test-tools
+	$(CARGO) fmt --check
+	$(CARGO) check --release --locked --all-targets
+	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
+	shellcheck $(SCRIPTS)
+	$(PYTHON) -m ruff check --no-cache --config benches/peers/pyproject.toml benches
+	$(PYTHON) -m mypy --cache-dir $(CACHE)/mypy --config-file benches/peers/pyproject.toml benches
+	cd benches/peers && ./python -c 'import engines; engines.classpath()'
+
+bench: build test-tools
+	$(CARGO) bench --locked --bench micro
+	$(KAFKA) $(PYTHON) benches/operations.py
+	benches/peers/run $(BENCH)
+
+build-tools:
+	@scripts/install build $(ROCKSDB)
+
+test-tools: build-tools
+	@scripts/install test

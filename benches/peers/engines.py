@@ -1,0 +1,81 @@
+"""How each engine is started. It runs in an empty directory and reports `groups,events,cents`."""
+
+import os
+import subprocess
+import sys
+import uuid
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+
+from events import CACHE, Events
+from workloads import SQL_TYPES, WORKLOADS, totals_sql
+
+HERE = Path(__file__).parent
+
+
+@dataclass
+class Plan:
+    timed: list[object]
+    before: list[object] = field(default_factory=list)
+    totals: list[object] = field(default_factory=list)  # Empty when `timed` prints them.
+
+
+def rekap(name: str, events: Events, folder: Path, replay: bool = False) -> Plan:
+    work, binary = WORKLOADS[name], Path(os.environ.get("REKAP_BIN", "target/release/rekap")).resolve(strict=True)
+    sketches = ", approx_distinct(user_id), approx_quantile(latency_ms, 0.99), approx_top_k(product, 10)"
+    (folder / "pipeline.sql").write_text(f"""
+        CREATE PIPELINE bench_{uuid.uuid4().hex[:8]};
+        CREATE SOURCE sales ({", ".join(map(" ".join, work.columns(SQL_TYPES)))})
+        WITH (topic = '{events.topic()}', event_time = 'ts');
+        CREATE SUMMARY cells WITH (tilt = '1 {work.bucket}{work.tilt}') AS
+        SELECT {work.key}, count(*), sum(amount), min(amount), max(amount){sketches * work.sketches}
+        FROM sales GROUP BY {work.key};""")
+    log = ["--brokers", events.brokers]
+    run = [binary, "run", "pipeline.sql", "--until-end", *log]
+    totals = [binary, "query", totals_sql(work, "sales"), "--format", "csv", "--scan-limit", 0, *log]
+    return Plan([binary, "replay", *log], run, totals) if replay else Plan(run, totals=totals)
+
+
+@cache
+def classpath() -> str:
+    pom = HERE / "jvm" / "pom.xml"
+    jars, classes = CACHE / f"jars-{zlib.crc32(pom.read_bytes()):x}", CACHE / "classes"
+    if not jars.exists():
+        copy = ["mvn", "-q", "-B", "-f", str(pom), "dependency:copy-dependencies", f"-DoutputDirectory={jars}.part"]
+        subprocess.run(copy, check=True, stdout=sys.stderr)
+        Path(f"{jars}.part").rename(jars)
+    subprocess.run(["javac", "-Xlint:all,-path,-processing,-classfile,-serial", "-cp", f"{jars}/*", "-d", classes, *pom.parent.glob("*.java")], check=True)
+    return f"{classes}:{jars}/*"
+
+
+def jvm(main: str, name: str, events: Events, _: Path) -> Plan | None:
+    work = WORKLOADS[name]
+    if work.sketches and main != "FlinkCode":
+        return None
+    java = ["java", "-Xms6g", "-Xmx6g", "-XX:+UseParallelGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"]
+    job = [events.brokers, events.topic(), events.count, work.key, work.seconds, work.sketches]
+    return Plan([*java, "-Djava.io.tmpdir=.", "-cp", classpath(), main, *job])
+
+
+def database(function: str, name: str, events: Events, _: Path, kafka: bool = False) -> Plan:
+    source = [events.topic(), events.brokers, events.count] if kafka else [events.file()]
+    return Plan([sys.executable, "-B", HERE / "databases.py", function, name, *source])
+
+
+Engine = Callable[[str, Events, Path], Plan | None]
+PEERS: dict[str, Engine] = {
+    "flink": partial(jvm, "FlinkCode"),
+    "flink-sql": partial(jvm, "FlinkSql"),
+    "kafka-streams": partial(jvm, "Streams"),
+    "clickhouse": partial(database, "clickhouse", kafka=True),
+}
+ENGINES: dict[str, Engine] = {
+    "rekap": rekap,
+    "rekap-replay": partial(rekap, replay=True),
+    **PEERS,
+    "clickhouse-file": partial(database, "clickhouse"),
+    "duckdb-file": partial(database, "duckdb_file"),
+}
