@@ -97,6 +97,9 @@ fn a_wrong_filter_is_fixed_from_the_seam_and_joined_only_on_purpose() {
     };
     assert_eq!(counts("day", ""), "720\n720\n720\n1440\n1440");
     assert_eq!(counts("hour", "WHERE ts >= '2024-03-03 07:00' AND ts < '2024-03-03 11:00'"), "30\n30\n60\n60");
+    site.ok(&["replay", site.file("more.sql", &with_max())]);
+    assert_eq!(counts("day", ""), "720\n720\n720\n1440\n1440");
+    site.ok(&["rollback"]);
     site.ok(&["rollback"]);
     site.fails(&["query", TOTALS]);
 }
@@ -124,7 +127,12 @@ fn a_changed_event_time_or_zone_is_never_spliced() {
         SALES.replace("n BIGINT", "n BIGINT, due TIMESTAMP AS (ts + INTERVAL '48 hours')").replace("= 'ts'", "= 'due'");
     assert_mentions(&site.ok(&["replay", site.file("new.sql", &shifted)]), "from 2024-03-05T08:2");
     assert_mentions(&site.fails(&["query", TOTALS]), "seam");
+    assert_mentions(&site.fails(&["promote", "--accept-history"]), "same event time");
     site.ok(&["replay"]);
+    assert_mentions(
+        &site.exits(0, &["query", &format!("{TOTALS} WHERE due >= '2024-03-06'")]).stderr,
+        "seam is an estimate",
+    );
     assert_eq!(site.rows(&format!("{TOTALS} WHERE due >= '2024-03-06'")), totals(3 * DAY..5 * DAY));
     site.ok(&["rollback"]);
     assert_eq!(site.rows(TOTALS), totals(0..5 * DAY));
@@ -162,7 +170,11 @@ fn history_starts_where_asked_and_a_replay_extends_it() {
         site.ok(&["replay"]);
         assert_eq!(site.rows(TOTALS), totals(3 * DAY..4 * DAY));
         assert_eq!(site.exits(0, &["query", &format!("{TOTALS} WHERE ts >= '2024-03-04 01:00'")]).stderr, "");
+        site.ok(&["replay", site.file("new.sql", &with_max())]);
         site.ok(&["replay", "--from", "2024-03-02"]);
+        assert_eq!(site.rows(TOTALS), totals(DAY..4 * DAY));
+        site.ok(&["rollback"]);
+        site.ok(&["verify"]);
         assert_eq!(site.rows(TOTALS), totals(DAY..4 * DAY));
         site.ok(&["replay", "--from", "2020-01-01"]);
         assert_eq!((site.rows(TOTALS), site.exits(0, &["query", TOTALS]).stderr), (totals(0..4 * DAY), String::new()));
@@ -214,4 +226,12 @@ fn a_replay_whose_caller_is_killed_changes_nothing_in_the_worker() {
     }
     site.ok(&["replay", edited]);
     assert_eq!(site.rows("SELECT max(n) FROM sales"), "299999");
+}
+
+#[test]
+fn a_retired_build_still_serves_the_history_of_a_later_one() {
+    let site = five_days_partly_forgotten(SALES);
+    site.ok(&["replay", site.file("mistake.sql", &SALES.replace("FROM sales", "FROM sales WHERE n < 0"))]);
+    site.ok(&["replay", site.file("fixed.sql", &with_max())]);
+    assert_eq!(site.rows(TOTALS), totals(0..5 * DAY));
 }

@@ -40,11 +40,17 @@ fn csv_gives_the_same_records_however_it_was_saved() {
 }
 
 #[test]
+fn a_column_without_a_name_is_numbered() {
+    assert_eq!(records("a.csv", b",sales\nMay,5\n").as_deref(), Ok("{\"column1\":\"May\",\"sales\":\"5\"}\n"));
+}
+
+#[test]
 fn a_file_that_cannot_be_read_says_where_and_why() {
     for (name, bytes, named) in [
         ("a.csv", &b"a,b\n1,2\n3,4\n5,6,7\n"[..], "line 4 has 3 cells"),
         ("a.csv", b"a,b\n1,2\n3,\"4\n5,6\n", "quote"),
         ("a.csv", b"a,b\n1,caf\xe9\n", "line 2 is not UTF-8"),
+        ("a.csv", b"2026-01-01,1\n2026-01-02,2\n", "should be the header"),
         ("a.csv", b"a,a\n1,2\n", "two columns"),
         ("a.csv", b"a,b;c\n1,2;3\n", "--separator"),
         ("a.json", b"[\n{\"a\":1}\n]", "JSON array"),

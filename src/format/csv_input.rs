@@ -68,9 +68,11 @@ impl Layout {
         // Rows of one cell are titles, unless they are nearly all there is.
         let weight = |&(&width, &count): &(&usize, &usize)| (if width == 1 { count / 4 } else { count }, width);
         let (&columns, &regular) = rows_by_width.iter().max_by_key(weight).unwrap_or((&1, &0));
-        // A spreadsheet pads its title with separators, so the header is the first row that is mostly filled.
+        // A spreadsheet pads its title with separators, so the header is the first row that is mostly
+        // filled or reaches the last column.
         let fullest = rows.iter().filter(|row| row.len() == columns).map(filled_cells).max().unwrap_or(0);
-        let title_rows = rows.iter().position(|row| 2 * filled_cells(row) > fullest).unwrap_or(0);
+        let title_rows =
+            rows.iter().position(|row| 2 * filled_cells(row) > fullest || used_width(row) == columns).unwrap_or(0);
         Layout { separator, columns, title_rows, regularity: regular as f64 / rows.len().max(1) as f64 }
     }
 
@@ -125,6 +127,13 @@ fn line(row: &StringRecord) -> u64 {
 
 /// `"name":` for each column. One without a name is called by its number.
 fn json_keys(header: &StringRecord) -> Result<Vec<String>> {
+    let is_a_name =
+        |cell: &str| cell.trim().trim_start_matches(['-', '+']).starts_with(|first: char| !first.is_ascii_digit());
+    ensure!(
+        header.iter().any(is_a_name),
+        "line {} should be the header, but holds only numbers or dates; give every column a name",
+        line(header)
+    );
     let mut seen = HashSet::new();
     let key = |(number, name): (usize, &str)| {
         let name = if name.trim().is_empty() { format!("column{number}") } else { name.trim().to_owned() };

@@ -53,6 +53,13 @@ impl Builds {
         &self.summaries[&build]
     }
 
+    /// Whether an earlier build gives events the same times, so that the two can be joined.
+    pub fn can_join(&self, build: BuildId) -> bool {
+        let has_same_times =
+            |earlier: &BuildId| self.summary(*earlier).source.has_same_events(&self.summary(build).source);
+        self.catalog.builds[&build].earlier.iter().any(has_same_times)
+    }
+
     /// The index that has counted the most of `source`'s topic, and with the same times if any has.
     pub fn index_of(&self, source: &Source) -> Option<BuildId> {
         let indexes =

@@ -41,6 +41,12 @@ pub fn of(readings: &[Reading], partials: &[Vec<Partial>], catalog: &Catalog) ->
                 source.topic
             ));
         }
+        if touches(EVENT_TIMES.start..build.doubtful_until)? {
+            notices.push(format!(
+                "events before {} may be missing: the event time was changed after the log had lost records, so the seam is an estimate",
+                show(build.doubtful_until)
+            ));
+        }
         for hole in &build.holes {
             if touches(hole.clone())? {
                 notices.push(format!(

@@ -7,10 +7,10 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use datafusion::sql::sqlparser::ast::Query;
 
 use super::constancy::witnesses;
-use super::{Reading, Uncovered};
+use super::{Reading, Uncovered, View};
 use crate::pipeline::{Pipeline, Source, Summary};
 use crate::sql::{self, Aggregation, display, syntax};
-use crate::store::Build;
+use crate::store::BuildId;
 use crate::time::{self, EVENT_TIMES, Micros};
 
 pub fn check_tables(tables: &[String], query: &Query, pipeline: &Pipeline) -> Result<()> {
@@ -161,7 +161,9 @@ pub fn of_times(reading: &Reading, uncovered: &[Uncovered]) -> String {
     message
 }
 
-pub fn of_seam(summary: &Summary, build: &Build) -> String {
+pub fn of_seam(summary: &Summary, build: BuildId, view: &View) -> String {
+    let can_join = view.builds.can_join(build) && !view.edition.joined.contains(&build);
+    let build = &view.builds.catalog.builds[&build];
     let (zone, column) = (summary.source.spelling.zone, &summary.source.event_time);
     let whole_from = time::display(summary.first_whole_bucket(build.seam), zone);
     let before = if build.earlier.is_empty() {
@@ -169,11 +171,7 @@ pub fn of_seam(summary: &Summary, build: &Build) -> String {
     } else {
         "before it only an earlier definition has cells, which does not answer this query alike"
     };
-    let join = if build.earlier.is_empty() {
-        ""
-    } else {
-        ", or join the two on purpose with `rekap promote --accept-history`"
-    };
+    let join = if can_join { ", or join the two on purpose with `rekap promote --accept-history`" } else { "" };
     format!(
         "{} begins at its seam, {}: {before}.\nAsk WHERE {column} >= '{whole_from}'{join}",
         summary.name,

@@ -104,7 +104,7 @@ impl Rewriter<'_> {
                 Err(found) => obstacle = obstacle.or(Some(found)),
             }
         }
-        Ok(Err(obstacle.unwrap_or_else(|| refusal::of_seam(summary, &self.view.builds.catalog.builds[&build]))))
+        Ok(Err(obstacle.unwrap_or_else(|| refusal::of_seam(summary, build, self.view))))
     }
 
     /// For each reading, the partial result of each partition, in order.

@@ -16,6 +16,18 @@ use crate::sql::display;
 use crate::store::BuildId;
 use crate::time::{EVENT_TIMES, Micros};
 
+/// Each one that is tried costs a read.
+const MAX_SPLICES: usize = 16;
+
+/// Why a build is read.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Latest,
+    /// It answers the query as the later one would.
+    Alike,
+    Joined,
+}
+
 pub struct Splicer<'a> {
     pub view: &'a View<'a>,
     pub matched: &'a Match,
@@ -38,10 +50,10 @@ impl<'a> Splicer<'a> {
             dimensions: (0..summary.dimensions.len()).map(Some).collect(),
             measures: self.matched.measures.clone(),
         };
-        self.splices_of(reading, false)
+        self.splices_of(reading, Role::Latest)
     }
 
-    fn splices_of(&self, reading: Reading<'a>, is_joined: bool) -> Result<Vec<Splice<'a>>> {
+    fn splices_of(&self, reading: Reading<'a>, role: Role) -> Result<Vec<Splice<'a>>> {
         let build = &self.view.builds.catalog.builds[&reading.build];
         let end = reading.window.end;
         let from = |start| Reading { window: start..end, ..reading.clone() };
@@ -58,12 +70,23 @@ impl<'a> Splicer<'a> {
         switches[..too_coarse].reverse();
         switches.rotate_left(too_coarse);
 
-        let is_joined = is_joined || self.view.edition.joined.contains(&reading.build);
+        // A build lists all of its history, so a search goes further back only where a join leads.
+        let is_joined_here = self.view.edition.joined.contains(&reading.build);
+        let searched = match role {
+            Role::Latest => &build.earlier[..],
+            _ if is_joined_here || role == Role::Joined => &build.earlier[..build.earlier.len().min(1)],
+            _ => &[],
+        };
+        let roles =
+            [Role::Alike, Role::Joined].into_iter().take(1 + usize::from(is_joined_here || role == Role::Joined));
         let mut splices = Vec::new();
-        for switch in switches.into_iter().map(|(bucket, _)| bucket.end.min(end)) {
-            for &earlier in &build.earlier {
-                let Some(before) = self.reading_of(earlier, &reading, is_joined) else { continue };
-                for mut splice in self.splices_of(Reading { window: Micros::MIN..switch, ..before }, is_joined)? {
+        for (role, &earlier) in roles.flat_map(|role| searched.iter().map(move |earlier| (role, earlier))) {
+            let Some(before) = self.reading_of(earlier, &reading, role == Role::Joined) else { continue };
+            for switch in switches.iter().map(|(bucket, _)| bucket.end.min(end)) {
+                if splices.len() >= MAX_SPLICES {
+                    break;
+                }
+                for mut splice in self.splices_of(Reading { window: Micros::MIN..switch, ..before.clone() }, role)? {
                     splice.push(from(switch));
                     splices.push(splice);
                 }
@@ -81,7 +104,8 @@ impl<'a> Splicer<'a> {
                 .filters
                 .iter()
                 .all(|filter| in_new_words(filter).is_some_and(|filter| new.filters.contains(&filter)));
-        (is_joined || (old.source.has_same_events(&new.source) && has_same_filters)).then_some(())?;
+        // With another event time, one cut through both would count some events twice and others never.
+        (old.source.has_same_events(&new.source) && (is_joined || has_same_filters)).then_some(())?;
 
         let twin_dimension = |number: usize| {
             let (expr, kind) = &new.dimensions[number];

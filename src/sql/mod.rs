@@ -35,7 +35,7 @@ pub fn timestamp_type(zone: Zone) -> DataType {
 pub fn display(expr: &Expr) -> String {
     let plain = expr.clone().transform_up(|expr| {
         Ok(Transformed::yes(match expr {
-            Expr::Cast(cast) if !matches!(cast.field.data_type(), DataType::Date32) => *cast.expr,
+            Expr::Cast(cast) if !matches!(cast.field.data_type(), DataType::Date32 | DataType::Time64(_)) => *cast.expr,
             Expr::Literal(value, _) => Expr::Column(datafusion::common::Column::new_unqualified(literal_text(&value))),
             Expr::ScalarFunction(call) if call.name() == "get_field" => {
                 let path: Vec<_> =

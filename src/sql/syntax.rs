@@ -5,12 +5,15 @@ use std::ops::ControlFlow;
 use anyhow::{Result, anyhow, bail, ensure};
 use datafusion::sql::sqlparser::ast::{
     CastKind, DataType, DuplicateTreatment, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident,
-    ObjectName, Query, SelectItem, SetExpr, Spanned, Statement, Value, Visit, VisitMut, Visitor, VisitorMut,
+    ObjectName, Query, SelectItem, SetExpr, Spanned, Statement, TableFactor, TimezoneInfo, Value, Visit, VisitMut,
+    Visitor, VisitorMut,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Span, Token, Tokenizer};
+
+use crate::time::{self, TimeParser, Zone};
 
 pub const MAX_SQL_BYTES: usize = 1 << 20;
 /// A chain of operators nests without brackets, so the parser's own depth limit misses it.
@@ -150,8 +153,27 @@ pub(super) fn desugar(query: &mut Query) -> Result<(), String> {
 impl VisitorMut for Rewriter {
     type Break = ();
 
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<()> {
+        // The planner would pass over these in silence.
+        if let TableFactor::Table { sample: Some(_), .. }
+        | TableFactor::Table { version: Some(_), .. }
+        | TableFactor::Derived { sample: Some(_), .. } = table
+        {
+            self.0 = Err("TABLESAMPLE and versions of a table are not supported".to_owned());
+        }
+        ControlFlow::Continue(())
+    }
+
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
         match expr {
+            Expr::AtTimeZone { timestamp, time_zone } => {
+                if let Some(instant) = local_literal_in_zone(timestamp, time_zone) {
+                    **timestamp = cast(
+                        Expr::value(Value::SingleQuotedString(instant)),
+                        DataType::Timestamp(None, TimezoneInfo::Tz),
+                    );
+                }
+            }
             Expr::Function(function) if ["lower_bound", "upper_bound"].contains(&function_name(function).as_str()) => {
                 match bound_call(function) {
                     Some(call) => *function = call,
@@ -170,6 +192,29 @@ impl VisitorMut for Rewriter {
         }
         ControlFlow::Continue(())
     }
+}
+
+/// The instant that `TIMESTAMP '…' AT TIME ZONE '…'` names. Left alone, the literal would be in the source's zone.
+fn local_literal_in_zone(timestamp: &Expr, zone: &Expr) -> Option<String> {
+    fn text(expr: &Expr) -> Option<&str> {
+        let value = match expr {
+            Expr::Value(value) => value,
+            Expr::TypedString(typed) if matches!(typed.data_type, DataType::Timestamp(_, TimezoneInfo::None)) => {
+                &typed.value
+            }
+            Expr::Nested(expr) | Expr::Cast { expr, data_type: DataType::Timestamp(_, TimezoneInfo::None), .. } => {
+                return text(expr);
+            }
+            _ => return None,
+        };
+        if let Value::SingleQuotedString(text) = &value.value { Some(text) } else { None }
+    }
+    let (local, zone) = (text(timestamp)?, text(zone)?);
+    let instant = match zone.parse() {
+        Ok(zone) => TimeParser::standard(zone).parse(local.as_bytes()),
+        Err(_) => TimeParser::standard(Zone::UTC).parse(format!("{local}{zone}").as_bytes()),
+    };
+    Some(time::display(instant?, Zone::UTC))
 }
 
 /// Turns `lower_bound(approx_x(a), c)` into the aggregate `lower_bound of approx_x(a, c)`.

@@ -43,13 +43,11 @@ pub(super) fn snapshot(db: &rocksdb::DB, of: &Directory, into: &Directory) -> Re
 
 /// Copies `state`'s state and `log`'s embedded log into the empty or missing folder `into`.
 pub fn back_up(state: &Directory, log: &Directory, into: &Path) -> Result<()> {
-    let mut draft = std::path::absolute(into)?.into_os_string();
-    draft.push(".unfinished");
-    let draft = Directory::new(draft.into());
     let copy = || -> io::Result<()> {
-        if draft.path().exists() {
-            fs::remove_dir_all(draft.path())?;
-        }
+        let parent = std::path::absolute(into)?.parent().unwrap_or(into).to_owned();
+        fs::create_dir_all(&parent)?;
+        let unfinished = tempfile::Builder::new().prefix("unfinished-backup-").tempdir_in(parent)?;
+        let draft = Directory::new(unfinished.path().to_owned());
         copy_tree(state.path(), draft.path())?;
         if log.embedded_log().exists() {
             copy_tree(&log.embedded_log(), &draft.embedded_log())?;
@@ -71,8 +69,7 @@ pub fn restore(backup: &Directory, into: &Directory, replace: bool) -> Result<Op
         "{} already has state; give another --data-dir, or --replace to set that state aside",
         into.path().display()
     );
-    let aside = has_state
-        .then(|| Directory::new(into.path().join(format!("replaced-{}", crate::time::now() / crate::time::SECOND))));
+    let aside = has_state.then(|| Directory::new(into.path().join(format!("replaced-{}", crate::time::now()))));
     let restore = || -> Result<()> {
         let draft = Directory::new(into.scratch().join("restoring"));
         if draft.path().exists() {

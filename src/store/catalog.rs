@@ -35,10 +35,12 @@ pub struct Build {
     pub shape: String,
     /// The time from which the log was whole when it was built; `Micros::MIN` if all of it was.
     pub seam: Micros,
-    /// The builds that serve times before the seam.
+    /// The builds that can serve times before the seam, the nearest first.
     pub earlier: Vec<BuildId>,
     /// Times after the seam for which the log had lost records, because those were dated in the future.
     pub holes: Vec<Range<Micros>>,
+    /// Before this time it may lack events, since the event time changed after the log had lost records.
+    pub doubtful_until: Micros,
     /// Retired, and no longer folded, since nothing else reads its topic.
     pub is_dormant: bool,
 }

@@ -35,6 +35,7 @@ pub(super) fn new_build(summary: &Summary, sql: &str) -> Build {
         seam: Micros::MIN,
         earlier: Vec::new(),
         holes: Vec::new(),
+        doubtful_until: Micros::MIN,
         is_dormant: false,
     }
 }

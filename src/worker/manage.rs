@@ -12,45 +12,28 @@ use crate::time::{self, Micros};
 
 impl Engine {
     pub(super) fn promote(&self, branch: Option<&str>, accept_history: bool) -> Result<Outcome> {
-        let before = self.store.catalog();
-        let edition = before.edition(branch)?;
-        let joinable = edition
-            .builds
-            .iter()
-            .filter(|(_, build)| !before.builds[build].earlier.is_empty() && !edition.joined.contains(build));
+        let tasks = self.tasks();
+        let (builds, catalog) = (tasks.builds(), &tasks.builds().catalog);
+        let edition = catalog.edition(branch)?;
+        let joinable =
+            edition.builds.iter().filter(|(_, build)| builds.can_join(**build) && !edition.joined.contains(build));
         let joinable: Vec<_> = joinable.map(|(name, _)| name).collect();
         ensure!(
             branch.is_some() || !joinable.is_empty(),
-            "no summary has a seam with history before it, so there is nothing to accept"
+            "there is nothing to accept: no summary has a seam with history before it that has the same event time and zone"
         );
         self.pause()?.apply(Command::Promote { branch: branch.map(str::to_owned), accept_history })?;
-        let mut lines: Vec<_> = branch.iter().map(|branch| format!("{branch} is now the live pipeline")).collect();
-        lines.extend(
-            joinable
-                .iter()
-                .filter(|_| accept_history)
-                .map(|name| format!("{name} now counts its earlier definition's cells as its history")),
-        );
-        lines.push("`rekap rollback` undoes this".to_owned());
+        let mut lines = changes(catalog.edition(None)?, edition, "is now the branch's");
+        let joined = joinable.iter().filter(|_| accept_history);
+        lines.extend(joined.map(|name| format!("{name} now counts its earlier definition's cells as its history")));
+        lines.push("promoted; `rekap rollback` undoes this".to_owned());
         Ok(Outcome::of(lines))
     }
 
     pub(super) fn rollback(&self) -> Result<Outcome> {
         let before = self.store.catalog().edition(None)?.clone();
         self.pause()?.apply(Command::Rollback)?;
-        let after = self.store.catalog().edition(None)?.clone();
-        let is_restored = |(name, build): &(&String, &BuildId)| {
-            before.builds.get(*name) != Some(build) || before.joined.contains(build) != after.joined.contains(build)
-        };
-        let mut lines: Vec<_> =
-            after.builds.iter().filter(is_restored).map(|(name, _)| format!("{name} is as it was before")).collect();
-        lines.extend(
-            before
-                .builds
-                .keys()
-                .filter(|name| !after.builds.contains_key(*name))
-                .map(|name| format!("{name} is retired")),
-        );
+        let mut lines = changes(&before, self.store.catalog().edition(None)?, "is as it was before");
         lines.push("rolled back; start workers with the earlier file, or with none".to_owned());
         Ok(Outcome::of(lines))
     }
@@ -85,7 +68,10 @@ impl Engine {
         let (Some(index), Some(topic)) = (index, self.log.describe(&source.topic)?) else {
             return Ok(format!("{} is no longer read, so the log may be unable to rebuild any of it", source.topic));
         };
-        Ok(match loss::expected(&self.tasks(), index, &topic)?.seam {
+        // A later build's seam also shows what compaction had taken by then.
+        let later =
+            builds.catalog.builds.values().filter(|later| later.earlier.contains(&build)).map(|later| later.seam);
+        Ok(match later.fold(loss::expected(&self.tasks(), index, &topic)?.seam, Micros::max) {
             seam if seam <= stored.seam || seam == Micros::MIN => {
                 "the log can rebuild it, unless the topic is compacted".to_owned()
             }
@@ -101,6 +87,16 @@ impl Engine {
         self.tasks().checkpoint(false)?;
         Ok(Outcome { snapshot: Some(self.store.snapshot()?), ..Outcome::default() })
     }
+}
+
+/// A line for each name that the switch from `before` to `after` touches.
+fn changes(before: &Edition, after: &Edition, changed: &str) -> Vec<String> {
+    let different = after.builds.iter().filter(|(name, build)| before.builds.get(*name) != Some(build));
+    let removed = before.builds.keys().filter(|name| !after.builds.contains_key(*name));
+    different
+        .map(|(name, _)| format!("{name} {changed}"))
+        .chain(removed.map(|name| format!("{name} is retired")))
+        .collect()
 }
 
 fn only_in_branch(catalog: &Catalog, name: &str) -> BTreeSet<BuildId> {
@@ -123,7 +119,7 @@ fn former_builds(catalog: &Catalog, name: &str) -> Result<BTreeSet<BuildId>> {
     }
     ensure!(
         !catalog.edition(None)?.builds.contains_key(name),
-        "{name} is live; take it out of the pipeline file and run `rekap replay FILE` first"
+        "{name} is live, and has no earlier build that no branch uses; to drop it, take it out of the file and run `rekap replay FILE` first"
     );
     let names: BTreeSet<_> = former().map(|(_, build)| &build.name).chain(catalog.branches.keys()).cloned().collect();
     ensure!(!names.is_empty(), "there is no branch and no retired build to drop");

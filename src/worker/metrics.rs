@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::core::Collector;
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
 use crate::operator::Tally;
 use crate::pipeline::Source;
@@ -24,42 +25,31 @@ pub struct Metrics {
     log_failures: IntCounter,
     checkpoint_seconds: HistogramVec,
     query_seconds: HistogramVec,
+    replay_done: IntGauge,
+    replay_total: IntGauge,
 }
 
 impl Metrics {
     pub fn new() -> Result<Metrics> {
+        fn add<C: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<C>) -> Result<C> {
+            let metric = metric?;
+            Ok(registry.register(Box::new(metric.clone())).map(|()| metric)?)
+        }
         let registry = Registry::new();
-        let metrics = Metrics {
-            read: IntCounterVec::new(
-                Opts::new("rekap_records_read_total", "Records read from a source's topic."),
-                &["source"],
-            )?,
-            outcomes: IntCounterVec::new(
-                Opts::new("rekap_records_total", "Records read, by what became of them."),
-                &["source", "outcome"],
-            )?,
-            bad_values: IntCounterVec::new(
-                Opts::new("rekap_bad_values_total", "Values that could not be read and became NULL."),
-                &["source"],
-            )?,
-            log_failures: IntCounter::new("rekap_log_failures_total", "Times that the log could not be reached.")?,
-            checkpoint_seconds: HistogramVec::new(
-                HistogramOpts::new("rekap_checkpoint_duration_seconds", "Time to commit one partition."),
-                &["trigger"],
-            )?,
-            query_seconds: HistogramVec::new(
-                HistogramOpts::new("rekap_query_duration_seconds", "Time to answer a query."),
-                &["served"],
-            )?,
+        let counters = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let seconds = |name, help, label| add(&registry, HistogramVec::new(HistogramOpts::new(name, help), &[label]));
+        let gauge = |name, help| add(&registry, IntGauge::new(name, help));
+        Ok(Metrics {
+            read: counters("rekap_records_read_total", "Records read from a source's topic.", &["source"])?,
+            outcomes: counters("rekap_records_total", "Records read, by what became of them.", &["source", "outcome"])?,
+            bad_values: counters("rekap_bad_values_total", "Values that became NULL.", &["source"])?,
+            log_failures: add(&registry, IntCounter::new("rekap_log_failures_total", "Failures to reach the log."))?,
+            checkpoint_seconds: seconds("rekap_checkpoint_duration_seconds", "Time to commit a partition.", "trigger")?,
+            query_seconds: seconds("rekap_query_duration_seconds", "Time to answer a query.", "served")?,
+            replay_done: gauge("rekap_replay_done_records", "Records that the latest replay has read.")?,
+            replay_total: gauge("rekap_replay_records", "Records that the latest replay has to read.")?,
             registry,
-        };
-        metrics.registry.register(Box::new(metrics.read.clone()))?;
-        metrics.registry.register(Box::new(metrics.outcomes.clone()))?;
-        metrics.registry.register(Box::new(metrics.bad_values.clone()))?;
-        metrics.registry.register(Box::new(metrics.log_failures.clone()))?;
-        metrics.registry.register(Box::new(metrics.checkpoint_seconds.clone()))?;
-        metrics.registry.register(Box::new(metrics.query_seconds.clone()))?;
-        Ok(metrics)
+        })
     }
 
     pub(super) fn count(&self, source: &Source, tally: Tally, is_replay: bool) {
@@ -81,7 +71,10 @@ impl Metrics {
         }
     }
 
-    pub(super) fn replayed(&self, _done: u64, _total: u64) {}
+    pub(super) fn replayed(&self, done: u64, total: u64) {
+        self.replay_done.set(done as i64);
+        self.replay_total.set(total as i64);
+    }
 
     pub(super) fn log_failed(&self) {
         self.log_failures.inc();

@@ -43,7 +43,7 @@ impl Engine {
                 .zip(&topic.partitions)
                 .map(|(partition, held)| (held.end - held.start.max(first_read(partition))).max(0))
                 .sum();
-            lines.push(format!("a replay would read up to {records} records of {name}"));
+            lines.push(format!("a replay would read up to {records} records of {name}; any that compaction has removed would move the seam"));
         }
         if lines.is_empty() {
             lines.push("a replay would read nothing".to_owned());

@@ -173,6 +173,10 @@ impl Findings {
     pub fn describe(&self, summary: &Summary, loss: &Loss, is_verification: bool) -> String {
         let (buckets, cells) = (self.compared_buckets, self.differing_cells);
         let mut text = match (is_verification, cells) {
+            (true, _) if buckets == 0 => format!(
+                "{}: the log holds none of its buckets whole in that range, so nothing was checked",
+                summary.name
+            ),
             (true, 0) => format!("{}: {buckets} buckets agree with the log", summary.name),
             (true, _) => format!(
                 "{}: {cells} cells differ from the log, in {} of {buckets} buckets; `rekap replay` mends them",

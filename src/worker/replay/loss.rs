@@ -20,12 +20,14 @@ pub struct Loss {
     pub seam: Micros,
     /// Lost records that were dated in the future. They would put the seam beyond every real event.
     pub holes: Vec<Range<Micros>>,
+    /// If the seam is only an estimate, the time up to which events may be missing all the same.
+    pub doubtful_until: Micros,
 }
 
 impl Loss {
     /// Nothing before `seam` is known to be whole.
     pub fn new(seam: Micros) -> Loss {
-        Loss { by_partition: BTreeMap::new(), seam, holes: Vec::new() }
+        Loss { by_partition: BTreeMap::new(), seam, holes: Vec::new(), doubtful_until: Micros::MIN }
     }
 
     pub fn add(&mut self, partition: i32, lost: Vec<Range<Micros>>) {
@@ -65,9 +67,13 @@ fn lost_times(
     mut lost_rows: impl FnMut(usize, &Range<Micros>, Vec<IndexRow>) -> Result<Vec<(IndexRow, bool)>>,
 ) -> Result<Vec<Range<Micros>>> {
     let mut lost: Vec<Range<Micros>> = Vec::new();
-    for (hour, is_partly_held) in lost_rows(IndexRow::HOURS, times, hours(index, times, store)?)? {
+    let lost_hours = lost_rows(IndexRow::HOURS, times, hours(index, times, store)?)?;
+    let sets_seam = lost_hours.iter().rposition(|(hour, _)| hour.times.start <= time::now());
+    for (position, (hour, is_partly_held)) in lost_hours.into_iter().enumerate() {
         let mut spans = vec![hour.times.clone()];
-        if is_partly_held && index.progress().horizons[IndexRow::MINUTES] <= hour.times.start {
+        if (is_partly_held || Some(position) == sets_seam)
+            && index.progress().horizons[IndexRow::MINUTES] <= hour.times.start
+        {
             let minutes = IndexRow::read(index, IndexRow::MINUTES, hour.times.clone(), store)?;
             let minutes: Vec<_> = lost_rows(IndexRow::MINUTES, &hour.times, minutes)?
                 .into_iter()

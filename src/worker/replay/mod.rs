@@ -117,8 +117,9 @@ impl Engine {
                     line
                 }
                 Fate::Replace(old, build) => {
-                    let line = format!("{name}: rebuilt{}", since(&build));
-                    builds.insert(name.clone(), member.build);
+                    let role = if builds.values().any(|kept| *kept == old) { "" } else { " (not live)" };
+                    let line = format!("{name}{role}: rebuilt{}", since(&build));
+                    builds.values_mut().filter(|kept| **kept == old).for_each(|kept| *kept = member.build);
                     finished.insert(member.build, build);
                     replaced.insert(old, member.build);
                     line
@@ -138,11 +139,7 @@ impl Engine {
 
         staging.hand_over(&pause.tasks, &finished)?;
         let live = pause.tasks.builds().catalog.edition(None)?;
-        let joined = live
-            .joined
-            .iter()
-            .map(|build| *replaced.get(build).unwrap_or(build))
-            .filter(|build| builds.values().any(|kept| kept == build));
+        let joined = live.joined.iter().map(|build| *replaced.get(build).unwrap_or(build));
         let edition = Edition { sql: plan.pipeline.sql.clone(), joined: joined.collect(), builds };
         let edition = (order.sql.is_some() || order.branch.is_some()).then_some(edition);
         pause.apply(Command::Finish { finished, replaced, edition, branch: order.branch.clone() })?;

@@ -75,14 +75,30 @@ impl<'a> Plan<'a> {
         let (changed, removed): (Vec<_>, Vec<_>) =
             left_over.partition(|old| pipeline.summaries.iter().any(|new| new.name == old.name));
         let action = |summary: &'a Arc<Summary>| {
-            // A summary that was renamed as it was changed can still find its history among the removed.
-            let namesake: Vec<_> = changed.iter().filter(|old| old.name == summary.name).collect();
-            let earlier = if namesake.is_empty() {
-                removed.iter().filter(|old| old.source.topic == summary.source.topic).collect()
-            } else {
-                namesake
+            let build = || {
+                let is_namesake = |build: &BuildId| {
+                    builds.catalog.builds[build].name == summary.name && !builds.summary(*build).is_index()
+                };
+                let is_in_use = |build: &BuildId| {
+                    builds.catalog.in_use().any(|edition| edition.builds.values().any(|used| used == build))
+                };
+                let mut earlier: Vec<_> = changed
+                    .iter()
+                    .filter(|old| old.name == summary.name)
+                    .map(|old| live.edition.builds[&old.name])
+                    .collect();
+                earlier.extend(folding.clone().rev().filter(|build| is_namesake(build) && !is_in_use(build)));
+                // A summary that was renamed as it was changed can still find its history among the removed.
+                if earlier.is_empty() {
+                    earlier.extend(
+                        removed
+                            .iter()
+                            .filter(|old| old.source.topic == summary.source.topic)
+                            .map(|old| live.edition.builds[&old.name]),
+                    );
+                }
+                Action::Build(with_their_history(earlier, builds))
             };
-            let build = || Action::Build(earlier.iter().map(|old| live.edition.builds[&old.name]).collect());
             (summary, taken.get(summary.name.as_str()).copied().map_or_else(build, Action::Keep))
         };
         let source = |index: &'a Arc<Summary>| {
@@ -122,7 +138,11 @@ impl<'a> Plan<'a> {
             let is_named = order.only.iter().any(|name| named(name) == Some(&summary.name));
             match *action {
                 Action::Keep(build) if is_named || (order.only.is_empty() && order.sql.is_none()) => {
-                    *action = if order.branch.is_some() { Action::Build(vec![build]) } else { Action::Rebuild(build) };
+                    *action = if order.branch.is_some() {
+                        Action::Build(with_their_history(vec![build], builds))
+                    } else {
+                        Action::Rebuild(build)
+                    };
                 }
                 Action::Build(_) => ensure!(
                     is_named || order.only.is_empty(),
@@ -191,6 +211,15 @@ impl<'a> Plan<'a> {
             .map(|(summary, _)| format!("{}: kept", summary.name));
         kept.chain(self.retired.iter().map(|name| format!("{name}: retired; its cells stay until `rekap drop {name}`")))
     }
+}
+
+fn with_their_history(mut earlier: Vec<BuildId>, builds: &Builds) -> Vec<BuildId> {
+    for build in earlier.clone().iter().flat_map(|build| &builds.catalog.builds[build].earlier) {
+        if !earlier.contains(build) {
+            earlier.push(*build);
+        }
+    }
+    earlier
 }
 
 impl SourcePlan<'_> {

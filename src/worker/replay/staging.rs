@@ -58,7 +58,13 @@ impl Member {
     /// Its entry in the catalog.
     pub fn finished(&self, loss: &Loss, earlier: &[BuildId]) -> Build {
         let earlier = if loss.seam == Micros::MIN { Vec::new() } else { earlier.to_vec() };
-        Build { seam: loss.seam, holes: loss.holes.clone(), earlier, ..self.entry.clone() }
+        Build {
+            seam: loss.seam,
+            holes: loss.holes.clone(),
+            doubtful_until: loss.doubtful_until,
+            earlier,
+            ..self.entry.clone()
+        }
     }
 }
 
@@ -82,7 +88,20 @@ impl<'a> Staging<'a> {
                 entries.push((entry.clone(), summary.clone()));
                 Member { build: entries.len() as BuildId - 1, summary: summary.clone(), entry }
             };
-            let staged = StagedSource::new(engine, live, source, &topic, order, &mut member)?;
+            let mut staged = StagedSource::new(engine, live, source, &topic, order, &mut member)?;
+            // Retired builds and branches share the source's history, and must grow with it.
+            let others = live.builds().catalog.builds.iter().filter(|_| staged.is_extension);
+            for (&old, entry) in
+                others.filter(|(old, entry)| !entry.is_dormant && !plan.kept_builds().values().any(|kept| kept == *old))
+            {
+                let own = live.builds().summary(old);
+                if !own.is_index() && own.source.has_same_events(&source.index.source) {
+                    let summary = own.on(&source.index.source).map_or(own.clone(), Arc::new);
+                    entries.push((entry.clone(), summary.clone()));
+                    let member = Member { build: entries.len() as BuildId - 1, summary, entry: entry.clone() };
+                    staged.summaries.push((member, Action::Rebuild(old)));
+                }
+            }
             copies.extend(
                 source
                     .counted_by
@@ -216,6 +235,7 @@ impl<'a> Staging<'a> {
         };
         let (topic, counted) = (&source.index.summary.source.topic, &self.live.builds().catalog.builds[&index]);
         let mut loss = Loss::new(if source.same_index.is_some() { counted.seam } else { Micros::MIN });
+        loss.doubtful_until = counted.doubtful_until;
         for (partition, live) in self.live.of_topic(topic) {
             let Some(staged) = self.tasks.get(topic, partition) else { continue };
             let (live, staged) = (live.lock(), staged.lock());
@@ -236,8 +256,11 @@ impl<'a> Staging<'a> {
                     .fold(source.index.build)
                     .progress()
                     .first_time
-                    .map_or(old_seam, |first| first + disorder + 1);
+                    .map_or(old_seam, |first| first + disorder.max(time::SECOND));
                 lost = Vec::from_iter((has_lost && new_seam > Micros::MIN).then_some(Micros::MIN..new_seam));
+                if has_lost {
+                    loss.doubtful_until = time::now().max(new_seam);
+                }
             }
             loss.add(partition, lost);
             if is_read_in_part && staged.fold(source.index.build).progress().oldest < source.times.start {
