@@ -21,6 +21,7 @@ demo: build
 	$(REKAP_BIN) demo
 
 test: test-tools
+	$(PYTHON) grafana/check.py
 	$(KAFKA) $(CARGO) test --release --locked
 
 lint: test-tools
@@ -28,8 +29,8 @@ lint: test-tools
 	$(CARGO) check --release --locked --all-targets
 	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
 	shellcheck $(SCRIPTS)
-	$(PYTHON) -m ruff check --no-cache --config benches/peers/pyproject.toml benches
-	$(PYTHON) -m mypy --cache-dir $(CACHE)/mypy --config-file benches/peers/pyproject.toml benches
+	$(PYTHON) -m ruff check --no-cache --config benches/peers/pyproject.toml benches grafana
+	$(PYTHON) -m mypy --cache-dir $(CACHE)/mypy --config-file benches/peers/pyproject.toml benches grafana
 	cd benches/peers && ./python -c 'import engines; engines.classpath()'
 
 bench: build test-tools

@@ -1,4 +1,4 @@
-"""Times what the peers have no counterpart for: start-up, a ranged replay, and live lag during a replay."""
+"""Times what the peers have no counterpart for: start-up, scrapes, a ranged replay, and live lag during a replay."""
 
 import json
 import os
@@ -8,6 +8,8 @@ import threading
 import time
 import urllib.request
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from confluent_kafka import Producer
@@ -20,6 +22,7 @@ BROKERS = os.environ["BROKERS"]
 HISTORY = 4_000_000
 LIVE_RATE = 50_000
 TICK_S = 0.01
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def sale(number: int, seconds: int) -> bytes:
@@ -37,10 +40,36 @@ def timed(folder: Path, *arguments: str, stdin: bytes = b"") -> float:
     return time.perf_counter() - started
 
 
+@contextmanager
+def worker(folder: Path, *arguments: str) -> Iterator[str]:
+    """Gives the worker's URL."""
+    process = subprocess.Popen([REKAP, "run", *arguments, "--listen", "127.0.0.1:0"], cwd=folder, stderr=subprocess.DEVNULL)
+    try:
+        while not (folder / "rekap-data/worker").exists() and process.poll() is None:
+            time.sleep(0.01)
+        yield (folder / "rekap-data/worker").read_text()
+    finally:
+        process.terminate()
+        process.wait()
+
+
 def start_up(folder: Path) -> None:
     timed(folder, "produce", "sales", "--partitions", "4", stdin=b"\n".join(sale(n, n) for n in range(1000)))
     print(f"run --until-end on 1,000 events: {timed(folder, 'run', str(ROOT / 'examples/shop.sql'), '--until-end'):.3f} s")
     print(f"query on stopped state: {timed(folder, 'query', 'SELECT city, sum(amount) FROM sales GROUP BY city'):.3f} s")
+
+
+def scrapes(folder: Path) -> None:
+    events = b"\n".join(sale(n, n // 10) for n in range(1_000_000))
+    timed(folder, "produce", "sales", "--partitions", "256", stdin=events)
+    with worker(folder, str(ROOT / "examples/shop.sql")) as url:
+        times = []
+        for _ in range(100):
+            started = time.perf_counter()
+            OPENER.open(f"{url}/metrics").read()
+            times.append((time.perf_counter() - started) * 1000)
+            time.sleep(0.05)
+    print(f"scrape of 256 partitions, catching up and then idle: median {sorted(times)[50]:.1f} ms, worst {max(times):.1f} ms")
 
 
 def replays(folder: Path) -> None:
@@ -55,19 +84,14 @@ def replays(folder: Path) -> None:
     day = min(timed(folder, "replay", "--from", "2024-03-05", "--to", "2024-03-06") for _ in range(2))
     print(f"replay of ten days: {whole:.2f} s; of one: {day:.2f} s, or {day / whole:.2f} of that")
 
-    worker = subprocess.Popen([REKAP, "run", "--listen", "127.0.0.1:0"], cwd=folder, stderr=subprocess.DEVNULL)
-    try:
-        time.sleep(1)
-        lags = lags_during_replay(folder, Producer({**client, "linger.ms": 5}), topic)
-    finally:
-        worker.terminate()
-        worker.wait()
+    with worker(folder) as url:
+        lags = lags_during_replay(folder, url, Producer({**client, "linger.ms": 5}), topic)
     print(f"live lag during a replay at {LIVE_RATE:,} events/s: median {lags[len(lags) // 2]:.2f} s, worst {lags[-1]:.2f} s")
 
 
-def lags_during_replay(folder: Path, producer: Producer, topic: str) -> list[float]:
+def lags_during_replay(folder: Path, url: str, producer: Producer, topic: str) -> list[float]:
     """Sorted. Each is how long the oldest event that the worker had not read had been waiting."""
-    url, per_tick = (folder / "rekap-data/worker").read_text(), int(LIVE_RATE * TICK_S)
+    per_tick = int(LIVE_RATE * TICK_S)
     sent_at: list[float] = []
     done, values = threading.Event(), [sale(n, 863_990) for n in range(per_tick)]
 
@@ -84,14 +108,13 @@ def lags_during_replay(folder: Path, producer: Producer, topic: str) -> list[flo
     loader.start()
     time.sleep(1)
     question = json.dumps({"query": {"sql": "SELECT 1"}}).encode()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     replay, until = subprocess.Popen([REKAP, "replay"], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), None
     try:
         while until is None or time.perf_counter() < until:
-            lines = opener.open(f"{url}/metrics").read().decode().splitlines()
+            lines = OPENER.open(f"{url}/metrics").read().decode().splitlines()
             read = sum(int(line.split()[-1]) for line in lines if line.startswith("rekap_records_read_total"))
             # A query waits through the switch, so that wait counts too.
-            opener.open(urllib.request.Request(f"{url}/v1/question", question, {"content-type": "application/json"})).read()
+            OPENER.open(urllib.request.Request(f"{url}/v1/question", question, {"content-type": "application/json"})).read()
             waiting = sent_at[read // per_tick :]
             lags.append(time.perf_counter() - waiting[0] if waiting else 0)
             until = until or (None if replay.poll() is None else time.perf_counter() + 1)
@@ -105,6 +128,6 @@ def lags_during_replay(folder: Path, producer: Producer, topic: str) -> list[flo
 
 
 if __name__ == "__main__":
-    for measure in (start_up, replays):
+    for measure in (start_up, scrapes, replays):
         with tempfile.TemporaryDirectory() as name:
             measure(Path(name))

@@ -28,7 +28,7 @@ fn a_worker_answers_while_another_process_appends_and_checkpoints_on_sigterm() {
         site.produce(&sales(500..1000), 3);
         site.await_rows(TOTALS, &totals(0..1000));
         assert_eq!([worker.get("/healthz"), worker.get("/readyz")], ["ok\n", "ready\n"]);
-        assert_mentions(&worker.get("/metrics"), "rekap_records_read_total{source=\"sales\"} 1000\n");
+        assert_mentions(&worker.get("/metrics"), "rekap_records_read_total{source=\"sales\",pipeline=\"shop\"} 1000\n");
         assert_mentions(
             &site.fails(&["run", "--until-end"]),
             "locked by another rekap, the worker at http://127.0.0.1:",
@@ -138,7 +138,7 @@ fn memory_stays_within_the_budget_whatever_the_groups() {
     );
     let worker = site.start(SALES, &["--memory", "64MiB"]);
     eventually("all is read", || {
-        worker.get("/metrics").contains("rekap_records_read_total{source=\"sales\"} 1500000\n")
+        worker.get("/metrics").contains("rekap_records_read_total{source=\"sales\",pipeline=\"shop\"} 1500000\n")
     });
     assert_eq!(site.rows(TOTALS), "1500000,1500000");
     assert_mentions(&site.fails(&["query", "SELECT city, count(*) FROM sales GROUP BY city"]), "larger --memory");

@@ -8,6 +8,7 @@ mod json;
 mod kafka_topics;
 mod laws;
 mod layout;
+mod monitoring;
 mod pipelines;
 mod produce;
 mod simulation;

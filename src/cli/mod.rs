@@ -15,12 +15,14 @@ mod query;
 mod replay;
 mod run;
 mod site;
+mod status;
 
 use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use self::process::LogFormat;
 use self::site::Site;
 use crate::format::output::printable;
 use crate::sql::STACK_BYTES;
@@ -34,6 +36,9 @@ struct Arguments {
     command: Command,
     #[command(flatten, next_help_heading = "Options of every command")]
     site: Site,
+    /// How logs and errors are written to stderr
+    #[arg(long, global = true, env = "REKAP_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -44,6 +49,7 @@ enum Command {
     Check(check::Check),
     Run(run::Run),
     Query(query::Query),
+    Status(status::Status),
     Replay(replay::Replay),
     Verify(replay::Verify),
     Diff(diff::Diff),
@@ -63,8 +69,15 @@ enum Exit {
 }
 
 pub fn main() -> ! {
-    let Arguments { command, site } = Arguments::parse();
-    process::prepare();
+    let Arguments { command, site, log_format } = Arguments::parse();
+    process::prepare(log_format);
+    let fail = |message: &str| {
+        match log_format {
+            LogFormat::Text => tell(&format!("error: {message}")),
+            LogFormat::Json => tracing::error!("{message}"),
+        }
+        Exit::Failed
+    };
     let run = move || match command {
         Command::Demo(command) => command.run(site),
         Command::Produce(command) => command.run(&site),
@@ -72,6 +85,7 @@ pub fn main() -> ! {
         Command::Check(command) => command.run(&site),
         Command::Run(command) => command.run(&site),
         Command::Query(command) => command.run(&site),
+        Command::Status(command) => command.run(&site),
         Command::Replay(command) => command.run(&site),
         Command::Verify(command) => command.run(&site),
         Command::Diff(command) => command.run(&site),
@@ -90,11 +104,6 @@ pub fn main() -> ! {
         Ok(Err(_)) => fail("this is a bug; please report it with the message above"),
         Err(error) => fail(&format!("cannot start a thread: {error}")),
     })
-}
-
-fn fail(message: &str) -> Exit {
-    tell(&format!("error: {message}"));
-    Exit::Failed
 }
 
 /// Writes to stderr. The text may quote records, so it is made safe for a terminal.

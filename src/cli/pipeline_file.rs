@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::pipeline::{Pipeline, Problem};
+use crate::query::metric_problems;
 use crate::sql::syntax::MAX_SQL_BYTES;
 
 /// Text as editors save it: a byte order mark says its encoding, and other bytes pass as they are.
@@ -18,8 +19,13 @@ pub fn text_reader<R: Read>(input: R) -> impl Read {
 pub fn read(path: &Path) -> Result<Pipeline> {
     let sql = File::open(path).and_then(|file| io::read_to_string(text_reader(file).take(MAX_SQL_BYTES as u64 + 1)));
     let sql = sql.with_context(|| format!("cannot read {}", path.display()))?;
-    Pipeline::plan(&sql).map_err(|problems| {
-        let shown: Vec<_> = problems.0.iter().map(|problem| show(problem, path, &sql)).collect();
+    let checked =
+        Pipeline::plan(&sql).map_err(|problems| problems.0).and_then(|pipeline| match metric_problems(&pipeline) {
+            problems if problems.is_empty() => Ok(pipeline),
+            problems => Err(problems),
+        });
+    checked.map_err(|problems| {
+        let shown: Vec<_> = problems.iter().map(|problem| show(problem, path, &sql)).collect();
         anyhow!(
             "{} has {} problem{}\n{}",
             path.display(),

@@ -13,15 +13,21 @@ use crate::sql::STACK_BYTES;
 
 static IS_STOPPING: AtomicBool = AtomicBool::new(false);
 
-pub fn prepare() {
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    /// One object a line
+    Json,
+}
+
+pub fn prepare(log_format: LogFormat) {
     let filter = EnvFilter::try_from_env("REKAP_LOG").unwrap_or_else(|_| EnvFilter::new("rekap=info"));
     let is_terminal = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(is_terminal)
-        .with_target(false)
-        .init();
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    match log_format {
+        LogFormat::Text => logs.with_ansi(is_terminal).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
     let mut open_files = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: these calls touch only the struct that they are given.
     unsafe {

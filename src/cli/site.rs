@@ -15,7 +15,7 @@ use crate::query::Answer;
 use crate::serve::Client;
 use crate::sql::QueryMemory;
 use crate::store::{Catalog, Directory, Store};
-use crate::worker::{Budget, Engine, Order, Outcome, Question, Report, Settings, Tasks};
+use crate::worker::{Budget, Engine, Order, Outcome, Overview, Question, Report, Settings, Tasks};
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 /// How long a query of stopped state waits to hear how far the log has come.
@@ -151,21 +151,38 @@ impl Site {
         Ok(Store::open_to_read(&self.directory())?.filter(|store| store.catalog().live.is_some()))
     }
 
-    pub fn ask(&self, question: &Question) -> Result<Answer> {
+    /// Reads from the worker, or else from stopped state. The notice is for when its lag is unknown.
+    fn read<T>(
+        &self,
+        of_worker: impl Fn(&Client) -> Result<T>,
+        of_state: impl Fn(&Tasks) -> Result<T>,
+    ) -> Result<(T, Option<String>)> {
         if let Some(worker) = self.worker() {
             // A worker that has just stopped has left its state to be read.
-            let answer = worker.ask(question);
-            if answer.is_ok() || self.worker().is_some() {
-                return answer;
+            let reply = of_worker(&worker);
+            if reply.is_ok() || self.worker().is_some() {
+                return Ok((reply?, None));
             }
         }
         let tasks = Tasks::stored(Arc::new(self.stopped_state()?.ok_or_else(|| self.no_pipeline())?))?;
-        let unknown_lag = self.compare_with_log(&tasks).err();
-        let mut answer = question.answer(&tasks, &QueryMemory::unlimited())?;
-        answer
-            .notices
-            .extend(unknown_lag.map(|error| format!("no worker is running, and the answer may lag: {error:#}")));
+        let notice = self
+            .compare_with_log(&tasks)
+            .err()
+            .map(|error| format!("no worker is running, and the answer may lag: {error:#}"));
+        Ok((of_state(&tasks)?, notice))
+    }
+
+    pub fn ask(&self, question: &Question) -> Result<Answer> {
+        let (mut answer, notice) =
+            self.read(|worker| worker.ask(question), |tasks| question.answer(tasks, &QueryMemory::unlimited()))?;
+        answer.notices.extend(notice);
         Ok(answer)
+    }
+
+    pub fn overview(&self) -> Result<Overview> {
+        let (overview, notice) = self.read(Client::overview, Tasks::overview)?;
+        notice.inspect(|notice| super::tell(&format!("notice: {notice}")));
+        Ok(overview)
     }
 
     /// Tells the tasks how far the log has come since they stopped.

@@ -1,6 +1,7 @@
 //! The folds. They are synchronous, and are handed their records and their time.
 
 mod account;
+mod backlog;
 mod cells;
 mod events;
 mod fold;

@@ -1,7 +1,10 @@
 //! A task: every fold over one partition of one topic.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
+use super::backlog::Backlog;
 use super::lane::Lane;
 use super::{Fold, LanePlan, Ledger, Tally};
 use crate::log::{Records, Topic};
@@ -14,6 +17,10 @@ pub struct Task {
     pub partition: i32,
     /// Why the task reads no further, if a gap has stopped it.
     pub stalled: Option<String>,
+    /// The oldest offset that the partition held when it was last seen.
+    pub log_start: Option<i64>,
+    pub checkpointed_at: Option<Micros>,
+    backlog: Backlog,
     lanes: Vec<Lane>,
 }
 
@@ -29,7 +36,15 @@ impl Task {
         let topic = lanes[0].source.topic.clone();
         let lanes =
             lanes.iter().map(|plan| Lane::open(plan, partition, first_offset, ledger, store)).collect::<Result<_>>()?;
-        Ok(Task { topic, partition, stalled: None, lanes })
+        Ok(Task {
+            topic,
+            partition,
+            stalled: None,
+            log_start: None,
+            checkpointed_at: None,
+            backlog: Backlog::default(),
+            lanes,
+        })
     }
 
     pub fn folds(&self) -> impl Iterator<Item = &Fold> {
@@ -53,7 +68,7 @@ impl Task {
         &self.fold(index).account().expect("an index has an account").ledger
     }
 
-    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+    pub fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
         self.folds().filter_map(|fold| Some(&fold.account()?.ledger))
     }
 
@@ -68,6 +83,11 @@ impl Task {
     /// How many offsets lie between here and the partition's end, when that was last seen.
     pub fn lag(&self) -> i64 {
         self.ledgers().map(|ledger| ledger.known_end - self.next_offset()).fold(0, i64::max)
+    }
+
+    /// When the oldest unread record was first seen.
+    pub fn waiting_since(&self) -> Option<Micros> {
+        self.backlog.waiting_since(self.next_offset())
     }
 
     /// Folds the records below `end`, and tells `count` what became of them in each source.
@@ -98,11 +118,23 @@ impl Task {
     }
 
     /// Takes note of the partition's end. An index that has not met its topic before learns its identity.
-    pub fn see(&mut self, topic: &Topic, end: i64) {
+    pub fn see(&mut self, topic: &Topic, now: Micros) {
+        let Some(&Range { start, end }) = topic.partitions.get(self.partition as usize) else { return };
+        if self.is_of(topic) {
+            self.log_start = Some(start);
+            self.backlog.see(end, self.next_offset(), now);
+        }
         for ledger in self.ledgers_mut().filter(|ledger| ledger.topic_id.is_empty() || ledger.topic_id == topic.id) {
             ledger.topic_id.clone_from(&topic.id);
             ledger.known_end = end;
         }
+    }
+
+    /// Takes over what `before` knew of the partition and has not stored.
+    pub fn succeed(&mut self, before: &mut Task) {
+        (self.stalled, self.log_start, self.checkpointed_at) =
+            (before.stalled.clone(), before.log_start, before.checkpointed_at);
+        self.backlog = std::mem::take(&mut before.backlog);
     }
 
     pub fn is_of(&self, topic: &Topic) -> bool {
@@ -153,6 +185,7 @@ impl Task {
         self.folds().try_for_each(|fold| fold.add_changes(&mut checkpoint, store))?;
         store.commit(&checkpoint)?;
         self.folds_mut().for_each(|fold| fold.mark_saved(evict));
+        self.checkpointed_at = Some(now);
         Ok(checkpoint.bytes())
     }
 

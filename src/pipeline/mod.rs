@@ -1,5 +1,6 @@
 //! A pipeline file to a checked plan.
 
+mod metric;
 mod options;
 mod problem;
 mod source;
@@ -9,6 +10,7 @@ mod summary;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+pub use metric::Metric;
 pub use problem::{Problem, Problems};
 pub use source::{Metadata, Source};
 use statement::Statement;
@@ -25,6 +27,7 @@ pub struct Pipeline {
     /// One for each source.
     pub indexes: Vec<Arc<Summary>>,
     pub summaries: Vec<Arc<Summary>>,
+    pub metrics: Vec<Metric>,
 }
 
 impl Pipeline {
@@ -32,7 +35,7 @@ impl Pipeline {
         let mut problems = Vec::new();
         let statements = statement::parse(sql, &mut problems);
         let is_all_parsed = problems.is_empty();
-        let (mut name, mut sources, mut summaries) = (None, Vec::new(), Vec::new());
+        let (mut name, mut sources, mut summaries, mut metrics) = (None, Vec::new(), Vec::new(), Vec::new());
         let (mut taken_names, mut unplanned_sources) = (HashSet::new(), HashSet::new());
 
         for statement in &statements {
@@ -50,6 +53,7 @@ impl Pipeline {
                     Some(source) => sources.push(Arc::new(source)),
                     None => drop(unplanned_sources.insert(syntax::name(&declared.name))),
                 },
+                Statement::Metric(declared) => metrics.push(Metric::plan(declared, &mut problems)),
                 Statement::Summary(_) => {}
             }
             if !taken_names.insert(syntax::name(statement.name())) {
@@ -75,7 +79,7 @@ impl Pipeline {
         let indexes = sources.iter().map(|source| Arc::new(Summary::index(source))).collect();
         match name {
             Some(name) if problems.is_empty() => {
-                Ok(Pipeline { name, sql: sql.to_owned(), sources, indexes, summaries })
+                Ok(Pipeline { name, sql: sql.to_owned(), sources, indexes, summaries, metrics })
             }
             _ => Err(Problems::new(problems)),
         }

@@ -23,7 +23,7 @@ impl<'a> Options<'a> {
             };
             let name = syntax::name(key);
             let text = if let Expr::Value(value) = value
-                && let Value::SingleQuotedString(text) = &value.value
+                && let Value::SingleQuotedString(text) | Value::Number(text, _) = &value.value
             {
                 Some(text)
             } else {

@@ -11,7 +11,8 @@ use crate::sql::syntax;
 pub enum Statement {
     Pipeline(Ident),
     Source(DeclaredSource),
-    Summary(DeclaredSummary),
+    Summary(DeclaredQuery),
+    Metric(DeclaredQuery),
 }
 
 pub struct DeclaredSource {
@@ -26,7 +27,7 @@ pub struct DeclaredColumn {
     pub computed: Option<Expr>,
 }
 
-pub struct DeclaredSummary {
+pub struct DeclaredQuery {
     pub name: Ident,
     pub options: Vec<SqlOption>,
     pub query: Box<Query>,
@@ -37,7 +38,7 @@ impl Statement {
         match self {
             Statement::Pipeline(name) => name,
             Statement::Source(source) => &source.name,
-            Statement::Summary(summary) => &summary.name,
+            Statement::Summary(query) | Statement::Metric(query) => &query.name,
         }
     }
 }
@@ -83,17 +84,20 @@ fn parse_statement(parser: &mut Parser) -> Result<Statement, ParserError> {
             parser.expect_token(&Token::RParen)?;
             Statement::Source(DeclaredSource { name, columns, options: parser.parse_options(Keyword::WITH)? })
         }
-        "SUMMARY" => {
-            let (name, options) = (parser.parse_identifier()?, parser.parse_options(Keyword::WITH)?);
-            parser.expect_keyword_is(Keyword::AS)?;
-            Statement::Summary(DeclaredSummary { name, options, query: parser.parse_query()? })
-        }
-        _ => return parser.expected("PIPELINE, SOURCE or SUMMARY", kind),
+        "SUMMARY" => Statement::Summary(parse_named_query(parser)?),
+        "METRIC" => Statement::Metric(parse_named_query(parser)?),
+        _ => return parser.expected("PIPELINE, SOURCE, SUMMARY or METRIC", kind),
     };
     match parser.peek_token() {
         end if matches!(end.token, Token::SemiColon | Token::EOF) => Ok(statement),
         other => parser.expected("; at the end of the statement", other),
     }
+}
+
+fn parse_named_query(parser: &mut Parser) -> Result<DeclaredQuery, ParserError> {
+    let (name, options) = (parser.parse_identifier()?, parser.parse_options(Keyword::WITH)?);
+    parser.expect_keyword_is(Keyword::AS)?;
+    Ok(DeclaredQuery { name, options, query: parser.parse_query()? })
 }
 
 /// The parser's own rule would take a column named `key` or `index` for a constraint.

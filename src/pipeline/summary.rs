@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::Query;
 use datafusion::sql::sqlparser::tokenizer::Span;
 
 use super::options::Options;
-use super::statement::DeclaredSummary;
+use super::statement::DeclaredQuery;
 use super::{Metadata, Problem, Source};
 use crate::sql::{self, Aggregation, RowExpr, syntax};
 use crate::summary::{Kind, values};
@@ -67,7 +67,7 @@ impl Summary {
         "count, sum, min, max, avg, variance, stddev, approx_distinct, approx_quantile and approx_top_k";
 
     pub(super) fn plan(
-        declared: &DeclaredSummary,
+        declared: &DeclaredQuery,
         sources: &[Arc<Source>],
         problems: &mut Vec<Problem>,
     ) -> Option<Summary> {

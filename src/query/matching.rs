@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::FieldRef;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, col};
+use datafusion::logical_expr::{Aggregate, Expr, col};
 
 use super::constancy::witnesses;
 use super::cover::TIME_COLUMN;
@@ -48,8 +48,8 @@ pub struct Match {
 }
 
 impl Match {
-    /// `outputs` are the fields of the aggregate's calls. The error says what the summary lacks.
-    pub fn new(aggregation: &Aggregation, outputs: &[FieldRef], summary: &Arc<Summary>) -> Result<Match> {
+    /// `aggregation` is that of `aggregate`. The error says what the summary lacks.
+    pub fn new(aggregation: &Aggregation, aggregate: &Aggregate, summary: &Arc<Summary>) -> Result<Match> {
         if let Some(filter) = summary.filters.iter().find(|filter| !aggregation.filters.contains(filter)) {
             bail!("holds only events WHERE {}", display(filter));
         }
@@ -77,7 +77,8 @@ impl Match {
             };
             matched.groups.push(lifted);
         }
-        for (call, output) in aggregation.calls.iter().zip(outputs) {
+        let fields = aggregate.schema.fields();
+        for (call, output) in aggregation.calls.iter().zip(&fields[fields.len() - aggregation.calls.len()..]) {
             let merging = matched.call(call, output)?;
             matched.calls.push(Expr::AggregateFunction(merging));
         }

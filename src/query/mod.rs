@@ -4,11 +4,13 @@ mod builds;
 mod constancy;
 mod cover;
 mod matching;
+mod metric;
 mod notices;
 mod partial;
 mod refusal;
 mod rewrite;
 mod seam;
+mod status;
 mod system;
 
 use std::collections::HashSet;
@@ -18,11 +20,15 @@ use anyhow::{Result, anyhow};
 pub use builds::{Builds, View};
 pub use cover::Uncovered;
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
-use datafusion::arrow::datatypes::Schema;
+use datafusion::arrow::datatypes::{FieldRef, Fields, Schema};
 use datafusion::sql::sqlparser::ast::Query;
+pub use metric::metric_problems;
 pub use partial::{Partial, Reading, partial};
+pub use status::{PartitionStatus, Status, SummaryStatus};
+pub use system::rejects;
 
 use crate::operator::Reject;
+use crate::pipeline::Pipeline;
 use crate::sql::{self, Planner, QueryMemory, syntax};
 use crate::store::BuildId;
 use crate::time::Zone;
@@ -36,6 +42,8 @@ pub trait CellSource: Sync {
     fn partial(&self, partition: i32, reading: &Reading, memory: &QueryMemory) -> Result<Result<Partial, Uncovered>>;
 
     fn rejects(&self, index: BuildId, partition: i32) -> Result<Vec<Reject>>;
+
+    fn status(&self) -> Result<Status>;
 }
 
 pub struct Answer {
@@ -48,14 +56,8 @@ pub struct Answer {
 pub fn answer(query: Query, branch: Option<&str>, cells: &dyn CellSource, memory: Arc<QueryMemory>) -> Result<Answer> {
     let explain = |error| anyhow!(sql::message(&error));
     let view = cells.builds().view(branch)?;
-    let tables = syntax::table_names(&query);
-    let zone =
-        tables.iter().find_map(|name| view.pipeline.source(name)).map_or(Zone::UTC, |source| source.spelling.zone);
-    let mut planner = Planner::new(zone, memory.clone())?;
-    view.pipeline.sources.iter().for_each(|source| source.add_to(&mut planner));
-    system::add_tables(&mut planner, &tables, &view, cells)?;
-    refusal::check_tables(&tables, &query, view.pipeline)?;
-
+    let mut planner = planner_for(&query, view.pipeline, memory.clone())?;
+    system::add_tables(&mut planner, &syntax::table_names(&query), Some((&view, cells)))?;
     let names = syntax::written_names(&query);
     let plan = planner.plan(query).map_err(explain)?;
     let (plan, notices) = rewrite::onto_summaries(plan, &view, cells, &memory)?;
@@ -63,15 +65,31 @@ pub fn answer(query: Query, branch: Option<&str>, cells: &dyn CellSource, memory
     Ok(Answer { rows: rename(&rows, names)?, notices })
 }
 
+/// One that knows the pipeline's sources, in the zone of the first that `query` names.
+fn planner_for(query: &Query, pipeline: &Pipeline, memory: Arc<QueryMemory>) -> Result<Planner> {
+    let tables = syntax::table_names(query);
+    refusal::check_tables(&tables, query, pipeline)?;
+    let zone = tables.iter().find_map(|name| pipeline.source(name)).map_or(Zone::UTC, |source| source.spelling.zone);
+    let mut planner = Planner::new(zone, memory)?;
+    pipeline.sources.iter().for_each(|source| source.add_to(&mut planner));
+    Ok(planner)
+}
+
 /// Names columns as they were written, and each differently.
-fn rename(rows: &RecordBatch, written: Vec<Option<String>>) -> Result<RecordBatch> {
-    let (mut written, mut taken, mut fields) = (written.into_iter(), HashSet::new(), Vec::new());
-    for field in rows.schema_ref().fields() {
+fn column_names(fields: &Fields, written: Vec<Option<String>>) -> Vec<String> {
+    let (mut written, mut taken) = (written.into_iter(), HashSet::new());
+    let name = |field: &FieldRef| {
         let name = written.next().flatten().unwrap_or_else(|| field.name().clone());
         let mut spellings = (1..).map(|copy| if copy == 1 { name.clone() } else { format!("{name}_{copy}") });
-        let name = spellings.find(|name| taken.insert(name.clone())).unwrap_or_default();
-        fields.push(field.as_ref().clone().with_name(name).with_nullable(true));
-    }
+        spellings.find(|name| taken.insert(name.clone())).unwrap_or_default()
+    };
+    fields.iter().map(name).collect()
+}
+
+fn rename(rows: &RecordBatch, written: Vec<Option<String>>) -> Result<RecordBatch> {
+    let named = rows.schema_ref().fields().iter().zip(column_names(rows.schema_ref().fields(), written));
+    let fields: Vec<_> =
+        named.map(|(field, name)| field.as_ref().clone().with_name(name).with_nullable(true)).collect();
     let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
     Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), rows.columns().to_vec(), &options)?)
 }

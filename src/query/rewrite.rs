@@ -53,8 +53,6 @@ struct Rewriter<'a> {
 impl Rewriter<'_> {
     fn replace(&mut self, aggregate: &Aggregate, aggregation: &Aggregation) -> Result<LogicalPlan> {
         let source = self.view.pipeline.source(&aggregation.source).expect("only the pipeline's sources are tables");
-        let fields = aggregate.schema.fields();
-        let outputs = &fields[fields.len() - aggregation.calls.len()..];
         for call in &aggregation.calls {
             sql::request_of(call).map_err(|error| anyhow!(sql::message(&error)))?;
         }
@@ -63,7 +61,7 @@ impl Rewriter<'_> {
         summaries.sort_by_key(|summary| summary.dimensions.len());
         let (mut lacks, mut obstacles) = (Vec::new(), Vec::new());
         for summary in summaries {
-            if let Err(lack) = Match::new(aggregation, outputs, summary) {
+            if let Err(lack) = Match::new(aggregation, aggregate, summary) {
                 lacks.push(format!("{} {lack}", summary.name));
                 continue;
             }
@@ -75,7 +73,7 @@ impl Rewriter<'_> {
             let mut candidates: Vec<_> = [(build, summary.clone())].into_iter().chain(earlier).collect();
             candidates.sort_by_key(|(build, _)| !self.view.builds.catalog.builds[build].holes.is_empty());
             for (build, summary) in candidates {
-                let Ok(matched) = Match::new(aggregation, outputs, &summary) else { continue };
+                let Ok(matched) = Match::new(aggregation, aggregate, &summary) else { continue };
                 match self.read(build, &summary, &matched)? {
                     Ok(partials) => return Ok(plan_over(partials, matched, aggregate)?),
                     Err(obstacle) => obstacles.push(obstacle),

@@ -3,40 +3,94 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use datafusion::arrow::array::{ArrayRef, Int32Array, Int64Array, RecordBatch, StringArray};
+use datafusion::arrow::array::{ArrayRef, Float64Array, Int32Array, Int64Array, RecordBatch, StringArray};
 use datafusion::common::TableReference;
 use datafusion::datasource::{MemTable, provider_as_source};
 
-use super::{CellSource, View};
+use super::{CellSource, PartitionStatus, SummaryStatus, View};
+use crate::operator::Reject;
 use crate::sql::Planner;
 
+/// A table from rows, given each column's name, array type and value.
+macro_rules! table {
+    ($rows:expr, |$row:pat_param| { $($name:literal: $array:ty = $value:expr),+ $(,)? }) => {
+        RecordBatch::try_from_iter_with_nullable([
+            $(($name, Arc::new($rows.iter().map(|$row| $value).collect::<$array>()) as ArrayRef, true)),+
+        ])
+    };
+}
+
 /// Only the tables that the query `names` are filled.
-pub fn add_tables(planner: &mut Planner, names: &[String], view: &View, cells: &dyn CellSource) -> Result<()> {
-    let rows = rejects(view, cells, names.iter().any(|name| name == "rejects"))?;
-    let table = MemTable::try_new(rows.schema(), vec![vec![rows]])?;
-    planner.add_table(TableReference::partial("system", "rejects"), provider_as_source(Arc::new(table)));
+pub fn add_tables(planner: &mut Planner, names: &[String], state: Option<(&View, &dyn CellSource)>) -> Result<()> {
+    let is_named = |table: &str| names.iter().any(|name| name == table);
+    let status = state
+        .filter(|_| is_named("partitions") || is_named("summaries"))
+        .map(|(_, cells)| cells.status())
+        .transpose()?;
+    let (partitions, summaries) = status.map(|status| (status.partitions, status.summaries)).unwrap_or_default();
+    let rejects = state.filter(|_| is_named("rejects")).map_or(Ok(Vec::new()), |(view, cells)| rejects(view, cells))?;
+    for (name, rows) in [
+        ("rejects", rejects_table(&rejects)?),
+        ("partitions", partitions_table(&partitions)?),
+        ("summaries", summaries_table(&summaries)?),
+    ] {
+        let table = MemTable::try_new(rows.schema(), vec![vec![rows]])?;
+        planner.add_table(TableReference::partial("system", name), provider_as_source(Arc::new(table)));
+    }
     Ok(())
 }
 
-fn rejects(view: &View, cells: &dyn CellSource, is_named: bool) -> Result<RecordBatch> {
+/// Each with its topic and partition.
+pub fn rejects(view: &View, cells: &dyn CellSource) -> Result<Vec<(String, i32, Reject)>> {
     let mut rows = Vec::new();
-    for source in view.pipeline.sources.iter().filter(|_| is_named) {
+    for source in &view.pipeline.sources {
         for partition in cells.partitions(&source.topic) {
             rows.extend(
                 cells
                     .rejects(view.index(source), partition)?
                     .into_iter()
-                    .map(|reject| (&source.topic, partition, reject)),
+                    .map(|reject| (source.topic.clone(), partition, reject)),
             );
         }
     }
-    let columns: [(_, ArrayRef, _); 6] = [
-        ("topic", Arc::new(StringArray::from_iter_values(rows.iter().map(|(topic, ..)| topic))), false),
-        ("partition", Arc::new(Int32Array::from_iter_values(rows.iter().map(|(_, partition, _)| *partition))), false),
-        ("offset", Arc::new(Int64Array::from_iter_values(rows.iter().map(|(.., reject)| reject.offset))), false),
-        ("field", Arc::new(rows.iter().map(|(.., reject)| reject.field.as_deref()).collect::<StringArray>()), true),
-        ("reason", Arc::new(StringArray::from_iter_values(rows.iter().map(|(.., reject)| &reject.reason))), false),
-        ("excerpt", Arc::new(StringArray::from_iter_values(rows.iter().map(|(.., reject)| &reject.excerpt))), false),
-    ];
-    Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
+    Ok(rows)
+}
+
+fn rejects_table(rows: &[(String, i32, Reject)]) -> Result<RecordBatch> {
+    Ok(table!(rows, |row| {
+        "topic": StringArray = Some(&row.0),
+        "partition": Int32Array = Some(row.1),
+        "offset": Int64Array = Some(row.2.offset),
+        "field": StringArray = row.2.field.as_ref(),
+        "reason": StringArray = Some(&row.2.reason),
+        "excerpt": StringArray = Some(&row.2.excerpt),
+    })?)
+}
+
+fn partitions_table(rows: &[PartitionStatus]) -> Result<RecordBatch> {
+    Ok(table!(rows, |row| {
+        "topic": StringArray = Some(&row.topic),
+        "partition": Int32Array = Some(row.partition),
+        "start_offset": Int64Array = row.start_offset,
+        "next_offset": Int64Array = Some(row.next_offset),
+        "end_offset": Int64Array = Some(row.end_offset),
+        "lag_records": Int64Array = Some(row.lag_records),
+        "lag_seconds": Float64Array = Some(row.lag_seconds),
+        "stalled": StringArray = row.stalled.as_ref(),
+    })?)
+}
+
+fn summaries_table(rows: &[SummaryStatus]) -> Result<RecordBatch> {
+    Ok(table!(rows, |row| {
+        "name": StringArray = Some(&row.name),
+        "build": Int64Array = Some(i64::from(row.build)),
+        "role": StringArray = Some(&row.role),
+        "branch": StringArray = row.branch.as_ref(),
+        "source": StringArray = Some(&row.source),
+        "tilt": StringArray = Some(&row.tilt),
+        "covers_from": StringArray = row.covers_from.as_ref(),
+        "covers_to": StringArray = row.covers_to.as_ref(),
+        "seam": StringArray = row.seam.as_ref(),
+        "stored_bytes": Int64Array = Some(row.stored_bytes as i64),
+    })?)
 }

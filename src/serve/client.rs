@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::wire::{self, Message};
 use crate::query::Answer;
-use crate::worker::{Order, Outcome, Question, Report};
+use crate::worker::{Order, Outcome, Overview, Question, Report};
 
 pub struct Client {
     url: String,
@@ -23,6 +23,11 @@ impl Client {
     pub fn ask(&self, question: &Question) -> Result<Answer> {
         wire::read_answer(self.post(wire::QUESTION_PATH, question)?)
             .with_context(|| format!("cannot read the answer from {}", self.url))
+    }
+
+    pub fn overview(&self) -> Result<Overview> {
+        let reply = BufReader::new(self.post(wire::STATUS_PATH, &())?);
+        serde_json::from_reader(reply).with_context(|| format!("cannot read the status from {}", self.url))
     }
 
     pub fn order(&self, order: &Order, report: &mut dyn FnMut(Report)) -> Result<Outcome> {

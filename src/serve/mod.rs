@@ -43,8 +43,11 @@ pub fn start(
     let query_memory = QueryMemory::new(engine.settings.budget.queries());
     let service =
         Arc::new(Service { engine, query_memory, query_turns: Semaphore::new(MAX_QUERIES_AT_ONCE), is_stopping });
+    let exporter = service.clone();
+    runtime.spawn_blocking(move || exporter.engine.export_metrics(&exporter.query_memory, &*exporter.is_stopping));
     let routes = Router::new()
         .route(wire::QUESTION_PATH, post(question))
+        .route(wire::STATUS_PATH, post(status))
         .route(wire::ORDER_PATH, post(order))
         .route_layer(middleware::from_fn(guard::only_local_programs))
         .route("/metrics", get(metrics))
@@ -74,7 +77,7 @@ async fn respond<T: IntoResponse + Send + 'static>(
 }
 
 async fn metrics(State(service): State<Arc<Service>>) -> Response {
-    let text = move || Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], service.engine.metrics.render()?));
+    let text = move || Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], service.engine.scrape()?));
     respond(StatusCode::INTERNAL_SERVER_ERROR, text).await
 }
 
@@ -84,6 +87,10 @@ async fn ready(State(service): State<Arc<Service>>) -> Response {
         Ok("ready\n")
     })
     .await
+}
+
+async fn status(State(service): State<Arc<Service>>, Json(()): Json<()>) -> Response {
+    respond(StatusCode::INTERNAL_SERVER_ERROR, move || service.engine.overview().map(Json)).await
 }
 
 async fn question(State(service): State<Arc<Service>>, Json(question): Json<Question>) -> Response {

@@ -12,6 +12,7 @@ use crate::query::Answer;
 use crate::worker::{Outcome, Report};
 
 pub const QUESTION_PATH: &str = "/v1/question";
+pub const STATUS_PATH: &str = "/v1/status";
 pub const ORDER_PATH: &str = "/v1/order";
 pub const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
 /// In the schema's metadata, as a JSON list.

@@ -24,7 +24,7 @@ pub struct Entries {
 
 impl Checkpoint {
     pub fn bytes(&self) -> usize {
-        self.shelves.iter().map(|entries| entries.keys.bytes().len() + entries.values.bytes().len()).sum()
+        self.shelves.iter().map(Entries::bytes).sum()
     }
 }
 
@@ -49,6 +49,10 @@ impl Entries {
             low
         };
         (count_below(&keys.start)..count_below(&keys.end)).map(|index| (self.keys.get(index), self.values.get(index)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.keys.bytes().len() + self.values.bytes().len()
     }
 
     pub fn shelf(&self) -> Option<Shelf> {

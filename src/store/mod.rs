@@ -5,6 +5,7 @@ mod catalog;
 mod checkpoint;
 mod cursor;
 mod directory;
+mod health;
 pub mod keys;
 #[path = "../../migrations/mod.rs"]
 pub mod migrations;
@@ -35,6 +36,7 @@ pub struct Store {
     options: Options,
     directory: Directory,
     catalog: Mutex<Catalog>,
+    unflushed: Mutex<health::Unflushed>,
     lock: Option<Lock>,
 }
 
@@ -83,7 +85,14 @@ impl Store {
     }
 
     fn new(db: DB, options: Options, directory: &Directory, lock: Option<Lock>) -> Result<Store> {
-        let store = Store { db, options, directory: directory.clone(), catalog: Mutex::default(), lock };
+        let store = Store {
+            db,
+            options,
+            directory: directory.clone(),
+            catalog: Mutex::default(),
+            unflushed: Mutex::default(),
+            lock,
+        };
         let catalog = store.get(&keys::CATALOG).and_then(|catalog| catalog.context("it has no catalog"));
         *store.catalog.lock() = catalog.with_context(|| opening_failure(directory))?;
         Ok(store)
@@ -149,6 +158,7 @@ impl Store {
                 self.ingest(&checkpoint.shelves)?;
             } else {
                 checkpoint.shelves.iter().flat_map(Entries::iter).for_each(|(key, value)| batch.put(key, value));
+                self.note_unflushed(checkpoint);
             }
             // Range deletions slow every read until they are compacted, so none is written for nothing.
             for keys in &checkpoint.expired {

@@ -152,7 +152,9 @@ impl Pause<'_> {
         store.apply(command)?;
         let tasks = Tasks::stored(store.clone())?;
         for ((topic, partition), task) in tasks.all() {
-            task.lock().stalled = self.tasks.get(&topic, partition).and_then(|before| before.lock().stalled.clone());
+            if let Some(before) = self.tasks.get(&topic, partition) {
+                task.lock().succeed(&mut before.lock());
+            }
         }
         *self.tasks = Arc::new(tasks);
         drop(self);

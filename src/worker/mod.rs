@@ -9,6 +9,7 @@ mod manage;
 pub mod metrics;
 mod orders;
 mod replay;
+mod status;
 mod tasks;
 mod thread;
 
@@ -18,6 +19,7 @@ pub use drive::Ends;
 pub use engine::{Engine, Settings};
 pub use orders::{Order, Outcome, Question, Report};
 pub use replay::Replay;
+pub use status::{Overview, RecentReject};
 pub use tasks::Tasks;
 
 /// Asked often, from any thread, whether to stop.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Engine, Replay, Stop, Tasks, diff};
+use super::{Engine, Overview, Replay, Stop, Tasks, diff};
 use crate::operator::Tally;
 use crate::query::{self, Answer};
 use crate::sql::{QueryMemory, syntax};
@@ -91,6 +91,12 @@ impl Engine {
         answer
     }
 
+    pub fn overview(&self) -> Result<Overview> {
+        let (overview, replay) = (self.live.read().overview()?, self.metrics.replay());
+        let has_interrupted_replay = overview.has_interrupted_replay && !self.ordered.is_locked();
+        Ok(Overview { is_worker_running: true, replay, has_interrupted_replay, ..overview })
+    }
+
     pub fn execute(&self, order: &Order, stop: Stop, report: &mut dyn FnMut(Report)) -> Result<Outcome> {
         let exclusive = || {
             self.ordered
@@ -100,7 +106,11 @@ impl Engine {
         match order {
             Order::Check { sql } => self.check(sql),
             Order::Snapshot => self.snapshot(),
-            Order::Replay(replay) => exclusive().and_then(|_held| self.replay(replay, stop, report)),
+            Order::Replay(replay) => exclusive().and_then(|_held| {
+                let outcome = self.replay(replay, stop, report);
+                self.metrics.replay_ended();
+                outcome
+            }),
             Order::Promote { branch, accept_history } => {
                 exclusive().and_then(|_held| self.promote(branch.as_deref(), *accept_history))
             }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::{Mutex, RwLock};
 
+use super::status::Glances;
 use crate::log::Topic;
 use crate::operator::{FoldPlan, LanePlan, Ledger, Reject, Task};
 use crate::pipeline::Summary;
-use crate::query::{self, Builds, CellSource, Partial, Reading, Uncovered};
+use crate::query::{self, Builds, CellSource, Partial, Reading, Status, Uncovered};
 use crate::sql::QueryMemory;
 use crate::store::{BuildId, Store};
 use crate::time::{self, Micros};
@@ -20,6 +21,7 @@ pub type SharedTask = Arc<Mutex<Task>>;
 
 pub struct Tasks {
     pub store: Arc<Store>,
+    pub(super) glances: Glances,
     builds: Builds,
     lanes: BTreeMap<String, Vec<LanePlan>>,
     tasks: RwLock<BTreeMap<TaskId, SharedTask>>,
@@ -85,7 +87,7 @@ impl Tasks {
             }
             lanes[lane].folds.push(Arc::new(FoldPlan::new(build, summary, is_current)?));
         }
-        Ok(Tasks { store, builds, lanes, tasks: RwLock::default() })
+        Ok(Tasks { store, glances: Glances::default(), builds, lanes, tasks: RwLock::default() })
     }
 
     pub fn topics(&self) -> Vec<String> {
@@ -123,8 +125,8 @@ impl Tasks {
     /// Takes note of each partition's end. A new partition is read from offset 0, so that records it has
     /// already lost are a gap.
     pub fn see(&self, name: &str, topic: &Topic) -> Result<()> {
-        for (partition, offsets) in (0..).zip(&topic.partitions) {
-            self.open(name, partition, &|_| 0, &Ledger::default())?.lock().see(topic, offsets.end);
+        for partition in 0..topic.partitions.len() as i32 {
+            self.open(name, partition, &|_| 0, &Ledger::default())?.lock().see(topic, time::now());
         }
         Ok(())
     }
@@ -176,6 +178,10 @@ impl Tasks {
 impl CellSource for Tasks {
     fn builds(&self) -> &Builds {
         &self.builds
+    }
+
+    fn status(&self) -> Result<Status> {
+        self.gather_status()
     }
 
     fn partitions(&self, topic: &str) -> Vec<i32> {

@@ -90,7 +90,9 @@ impl<'a> FoldThread<'a> {
             Delivery::Records(records) => {
                 task.apply(records, held.end, time::now(), &drive.tasks.store, |source, tally| {
                     self.tally += tally;
-                    drive.engine.metrics.count(source, tally, drive.is_replay);
+                    if !drive.is_replay {
+                        drive.engine.metrics.count(&source.name, tally);
+                    }
                 })?
             }
             Delivery::End(offset) => task.reach(offset.min(held.end)),

@@ -1,0 +1,55 @@
+//! How a pipeline stands. `rekap status`, the `system` tables and the metrics all show this.
+
+use serde::{Deserialize, Serialize};
+
+use crate::store::BuildId;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Status {
+    pub pipeline: String,
+    pub partitions: Vec<PartitionStatus>,
+    /// Every build of a summary, live or not.
+    pub summaries: Vec<SummaryStatus>,
+    pub gaps: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PartitionStatus {
+    pub topic: String,
+    pub partition: i32,
+    /// The offsets that the log held when it was last seen.
+    pub start_offset: Option<i64>,
+    pub end_offset: i64,
+    pub next_offset: i64,
+    pub lag_records: i64,
+    /// How long ago the oldest unread record was first seen.
+    pub lag_seconds: f64,
+    pub checkpoint_age_seconds: f64,
+    pub memory_bytes: u64,
+    /// The gap that has stopped it.
+    pub stalled: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SummaryStatus {
+    pub name: String,
+    pub build: BuildId,
+    /// `live`, `history`, `branch` or `retired`.
+    pub role: String,
+    pub branch: Option<String>,
+    pub source: String,
+    pub tilt: String,
+    /// RFC 3339: the times of the events that it holds, and its seam.
+    pub covers_from: Option<String>,
+    pub covers_to: Option<String>,
+    pub seam: Option<String>,
+    pub stored_bytes: u64,
+}
+
+impl PartitionStatus {
+    /// The share of what the log holds that is unread. At 1, the next deletion loses records.
+    pub fn unread_ratio(&self) -> f64 {
+        let held = self.end_offset - self.start_offset.unwrap_or(0);
+        if self.lag_records == 0 { 0.0 } else { (self.lag_records as f64 / held.max(1) as f64).min(1.0) }
+    }
+}
