@@ -73,7 +73,8 @@ def scrapes(folder: Path) -> None:
 
 
 def replays(folder: Path) -> None:
-    topic, client = f"operations-{uuid.uuid4().hex[:8]}", {"bootstrap.servers": BROKERS, "log_level": "3"}
+    topic = f"operations-{uuid.uuid4().hex[:8]}"
+    client: dict[str, str | int | float | bool] = {"bootstrap.servers": BROKERS, "log_level": "3"}
     admin = AdminClient(client)
     admin.create_topics([NewTopic(topic, 4, 1)])[topic].result()
     history = b"\n".join(sale(n, n * 864000 // HISTORY) for n in range(HISTORY))

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use rekap::time::{self, SECOND};
+use rekap::time;
 use serde_json::Value;
 
 use crate::support::site::{Process, SALES, Site, TOTALS, files_in, http, sales, totals};
@@ -65,11 +65,12 @@ impl Prometheus {
             &address,
         ]);
         let child = command.current_dir(site.folder.path()).stderr(Stdio::null()).spawn().unwrap();
-        let prometheus =
-            Prometheus { process: Process { child, url: format!("http://{address}") }, started: time::now() / SECOND };
+        let mut prometheus =
+            Prometheus { process: Process { child, url: format!("http://{address}") }, started: time::now() };
         let ready = format!("{}/-/ready", prometheus.process.url);
         eventually("Prometheus is ready", || http().get(&ready).call().is_ok_and(|reply| reply.status() == 200));
         eventually("Prometheus scrapes", || prometheus.has_had("up == 1"));
+        prometheus.started = time::now();
         prometheus
     }
 
@@ -79,8 +80,9 @@ impl Prometheus {
             .get(format!("{}/api/v1/query_range", self.process.url))
             .query("query", expression)
             .query("step", "0.1");
-        let request =
-            request.query("start", self.started.to_string()).query("end", (time::now() as f64 / 1e6).to_string());
+        let request = request
+            .query("start", (self.started as f64 / 1e6).to_string())
+            .query("end", (time::now() as f64 / 1e6).to_string());
         let reply: Value = serde_json::from_reader(request.call().unwrap().into_body().into_reader()).unwrap();
         assert_eq!(reply["status"], "success", "{expression}: {reply}");
         let samples =
@@ -207,7 +209,7 @@ fn a_metric_exports_its_rows_and_when_it_fails_only_says_so() {
     site.produce(&[r#"{"ts":"2024-03-01","city":"a fifth","n":1}"#.to_owned()], 1);
     eventually("it fails", || total(&worker.get("/metrics"), "rekap_metric_failed") == Some(1.0));
     assert_eq!(total(&worker.get("/metrics"), "sold{"), None);
-    assert_mentions(&site.log(), "5 series, and max_series is 4");
+    assert_mentions(&site.ok(&["status"]), "fault: the metric sold fails: it has 5 series, and max_series is 4");
 
     for (old, new, named) in [
         ("AS value", "AS worth", "column named value"),
@@ -272,10 +274,27 @@ fn lag_in_seconds_grows_while_a_partition_is_stopped() {
     site.run(SALES);
     site.produce(&sales(0..10), 1);
     topic.expire(&[5]);
-    let worker = site.start(SALES, &[]);
+    let worker = site.start(&format!("{SALES} CREATE METRIC n AS SELECT count(*) AS value FROM sales;"), &[]);
     eventually("the lag grows", || total(&worker.get("/metrics"), "rekap_lag_seconds") > Some(1.5));
     let names =
         ["rekap_lag_records", "rekap_retention_unread_ratio", "rekap_log_start_offset", "rekap_partition_stalled"];
     assert_eq!(names.map(|name| total(&worker.get("/metrics"), name).unwrap()), [10.0, 1.0, 5.0, 1.0]);
     assert_mentions(&site.ok(&["status"]), "STOPPED at a gap");
+    assert_eq!(["n{", "rekap_metric_failed"].map(|name| total(&worker.get("/metrics"), name)), [None, Some(1.0)]);
+}
+
+#[test]
+fn a_worker_that_has_lost_its_log_does_not_claim_to_be_caught_up() {
+    let site = Site::embedded();
+    site.produce(&sales(0..10), 1);
+    let worker = site.start(SALES, &[]);
+    site.await_rows(TOTALS, &totals(0..10));
+    let description = site.data().join("log").join(&site.topic).join("topic.json");
+    let whole = std::fs::read(&description).unwrap();
+    std::fs::write(&description, "{").unwrap();
+    eventually("it says so", || site.ok(&["status"]).contains("UNREACHABLE"));
+    assert_eq!(total(&worker.get("/metrics"), "rekap_log_reachable"), Some(0.0));
+    assert_mentions(&site.exits(0, &["query", TOTALS]).stderr, "may lag");
+    std::fs::write(&description, whole).unwrap();
+    eventually("it recovers", || site.ok(&["status"]).contains("caught up"));
 }

@@ -33,7 +33,7 @@ class Events:
         return self._copy(f"FROM '{self.parquet}'", "json")
 
     def topic(self) -> str:
-        client = {"bootstrap.servers": self.brokers, "log_level": "3"}
+        client: dict[str, str | int | float | bool] = {"bootstrap.servers": self.brokers, "log_level": "3"}
         admin = AdminClient(client)
         if self.name not in admin.list_topics(timeout=30).topics:
             topic = NewTopic(self.name, PARTITIONS, 1, config={"retention.ms": "-1"})

@@ -2,12 +2,18 @@ groups:
   - name: rekap
     rules:
       - alert: RekapWorkerDown
-        expr: up{job="rekap"} == 0
+        expr: up{job="rekap"} == 0 or absent(up{job="rekap"})
         for: 2m
         labels: { severity: page }
         annotations:
           summary: The worker does not answer.
           runbook: docs/runbook.md#rekapworkerdown
+      - alert: RekapRestarting
+        expr: changes(rekap_start_time_seconds[20m]) >= 3
+        labels: { severity: page }
+        annotations:
+          summary: The worker keeps restarting.
+          runbook: docs/runbook.md#rekaprestarting
       - alert: RekapPartitionStalled
         expr: max by (pipeline, instance, topic) (rekap_partition_stalled) == 1
         labels: { severity: page }
@@ -15,7 +21,7 @@ groups:
           summary: A gap has stopped a partition.
           runbook: docs/runbook.md#rekappartitionstalled
       - alert: RekapRetentionClose
-        expr: max by (pipeline, instance, topic) (rekap_retention_unread_ratio > 0.7 and rekap_lag_seconds > 60 and rekap_log_start_offset > 0)
+        expr: max by (pipeline, instance, topic) (rekap_retention_unread_ratio > 0.7 and rekap_lag_seconds > 60 and (rekap_log_start_offset > 0 or delta(rekap_lag_records[2m]) >= 0))
         for: 2m
         labels: { severity: page }
         annotations:
@@ -29,8 +35,8 @@ groups:
           summary: Records wait more than five minutes.
           runbook: docs/runbook.md#rekaplagging
       - alert: RekapLogUnreachable
-        expr: increase(rekap_log_failures_total[2m]) > 0
-        for: 5m
+        expr: rekap_log_reachable == 0
+        for: 2m
         labels: { severity: page }
         annotations:
           summary: The brokers cannot be reached.

@@ -55,7 +55,7 @@ tests:
   - name: RekapLogUnreachable fires
     interval: 1m
     input_series:
-      - { series: 'rekap_log_failures_total{pipeline="p", instance="w"}', values: 0+5x30 }
+      - { series: 'rekap_log_reachable{pipeline="p", instance="w"}', values: 0x30 }
     alert_rule_test:
       - eval_time: 25m
         alertname: RekapLogUnreachable
@@ -151,7 +151,7 @@ tests:
       - { series: 'rekap_partition_stalled{pipeline="p", instance="w", topic="t", partition="0"}', values: 0x30 }
       - { series: 'rekap_checkpoint_age_seconds{pipeline="p", instance="w"}', values: 29x30 }
       - { series: 'rekap_checkpoint_interval_seconds{pipeline="p", instance="w"}', values: 30x30 }
-      - { series: 'rekap_log_failures_total{pipeline="p", instance="w"}', values: 2x30 }
+      - { series: 'rekap_log_reachable{pipeline="p", instance="w"}', values: 1x30 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 25m, exp_samples: [] }
   - name: nothing fires on a healthy idle topic
@@ -166,6 +166,38 @@ tests:
       - { series: 'rekap_partition_stalled{pipeline="p", instance="w", topic="t", partition="0"}', values: 0x30 }
       - { series: 'rekap_checkpoint_age_seconds{pipeline="p", instance="w"}', values: 29x30 }
       - { series: 'rekap_checkpoint_interval_seconds{pipeline="p", instance="w"}', values: 30x30 }
-      - { series: 'rekap_log_failures_total{pipeline="p", instance="w"}', values: 2x30 }
+      - { series: 'rekap_log_reachable{pipeline="p", instance="w"}', values: 1x30 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 25m, exp_samples: [] }
+  - name: RekapRestarting fires
+    interval: 1m
+    input_series:
+      - { series: 'rekap_start_time_seconds{pipeline="p", instance="w"}', values: 0x3 240x3 480x3 720x3 }
+    alert_rule_test:
+      - eval_time: 13m
+        alertname: RekapRestarting
+        exp_alerts:
+          - exp_labels: { instance: w, pipeline: p, severity: page }
+            exp_annotations:
+              summary: The worker keeps restarting.
+              runbook: docs/runbook.md#rekaprestarting
+  - name: RekapRetentionClose fires before a topic's first deletion
+    interval: 1m
+    input_series:
+      - { series: 'rekap_retention_unread_ratio{pipeline="p", instance="w", topic="t", partition="0"}', values: 0.9x30 }
+      - { series: 'rekap_lag_seconds{pipeline="p", instance="w", topic="t", partition="0"}', values: 0+60x30 }
+      - { series: 'rekap_log_start_offset{pipeline="p", instance="w", topic="t", partition="0"}', values: 0x30 }
+      - { series: 'rekap_lag_records{pipeline="p", instance="w", topic="t", partition="0"}', values: 900+10x30 }
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="RekapRetentionClose", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{ labels: "{}", value: 1 }]
+  - name: RekapRetentionClose is quiet while a first run catches up
+    interval: 1m
+    input_series:
+      - { series: 'rekap_retention_unread_ratio{pipeline="p", instance="w", topic="t", partition="0"}', values: 0.9x30 }
+      - { series: 'rekap_lag_seconds{pipeline="p", instance="w", topic="t", partition="0"}', values: 0+60x30 }
+      - { series: 'rekap_log_start_offset{pipeline="p", instance="w", topic="t", partition="0"}', values: 0x30 }
+      - { series: 'rekap_lag_records{pipeline="p", instance="w", topic="t", partition="0"}', values: 900-10x30 }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: RekapRetentionClose, exp_alerts: [] }

@@ -71,13 +71,6 @@ enum Exit {
 pub fn main() -> ! {
     let Arguments { command, site, log_format } = Arguments::parse();
     process::prepare(log_format);
-    let fail = |message: &str| {
-        match log_format {
-            LogFormat::Text => tell(&format!("error: {message}")),
-            LogFormat::Json => tracing::error!("{message}"),
-        }
-        Exit::Failed
-    };
     let run = move || match command {
         Command::Demo(command) => command.run(site),
         Command::Produce(command) => command.run(&site),
@@ -106,8 +99,20 @@ pub fn main() -> ! {
     })
 }
 
+fn fail(message: &str) -> Exit {
+    if process::logs_json() {
+        tracing::error!("{message}")
+    } else {
+        tell(&format!("error: {message}"))
+    }
+    Exit::Failed
+}
+
 /// Writes to stderr. The text may quote records, so it is made safe for a terminal.
 fn tell(text: &str) {
+    if process::logs_json() {
+        return tracing::warn!("{text}");
+    }
     let lines: Vec<_> = text.lines().map(printable).collect();
     let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
 }

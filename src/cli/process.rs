@@ -11,6 +11,7 @@ use tracing_subscriber::EnvFilter;
 use super::Exit;
 use crate::sql::STACK_BYTES;
 
+static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 static IS_STOPPING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -24,6 +25,7 @@ pub fn prepare(log_format: LogFormat) {
     let filter = EnvFilter::try_from_env("REKAP_LOG").unwrap_or_else(|_| EnvFilter::new("rekap=info"));
     let is_terminal = std::io::stderr().is_terminal();
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    LOGS_JSON.store(matches!(log_format, LogFormat::Json), Relaxed);
     match log_format {
         LogFormat::Text => logs.with_ansi(is_terminal).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
@@ -58,6 +60,10 @@ pub fn catch_signals() -> Result<Runtime> {
     });
     drop(inside);
     Ok(runtime)
+}
+
+pub fn logs_json() -> bool {
+    LOGS_JSON.load(Relaxed)
 }
 
 pub fn stop() {

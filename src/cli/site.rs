@@ -151,38 +151,27 @@ impl Site {
         Ok(Store::open_to_read(&self.directory())?.filter(|store| store.catalog().live.is_some()))
     }
 
-    /// Reads from the worker, or else from stopped state. The notice is for when its lag is unknown.
-    fn read<T>(
-        &self,
-        of_worker: impl Fn(&Client) -> Result<T>,
-        of_state: impl Fn(&Tasks) -> Result<T>,
-    ) -> Result<(T, Option<String>)> {
+    /// Reads from the worker, or else from stopped state.
+    fn read<T>(&self, of_worker: impl Fn(&Client) -> Result<T>, of_state: impl Fn(&Tasks) -> Result<T>) -> Result<T> {
         if let Some(worker) = self.worker() {
             // A worker that has just stopped has left its state to be read.
             let reply = of_worker(&worker);
             if reply.is_ok() || self.worker().is_some() {
-                return Ok((reply?, None));
+                return reply;
             }
         }
         let tasks = Tasks::stored(Arc::new(self.stopped_state()?.ok_or_else(|| self.no_pipeline())?))?;
-        let notice = self
-            .compare_with_log(&tasks)
-            .err()
-            .map(|error| format!("no worker is running, and the answer may lag: {error:#}"));
-        Ok((of_state(&tasks)?, notice))
+        let log_error = self.compare_with_log(&tasks).err();
+        *tasks.log_error.lock() = log_error.map(|error| format!("{error:#}"));
+        of_state(&tasks)
     }
 
     pub fn ask(&self, question: &Question) -> Result<Answer> {
-        let (mut answer, notice) =
-            self.read(|worker| worker.ask(question), |tasks| question.answer(tasks, &QueryMemory::unlimited()))?;
-        answer.notices.extend(notice);
-        Ok(answer)
+        self.read(|worker| worker.ask(question), |tasks| question.answer(tasks, &QueryMemory::unlimited()))
     }
 
     pub fn overview(&self) -> Result<Overview> {
-        let (overview, notice) = self.read(Client::overview, Tasks::overview)?;
-        notice.inspect(|notice| super::tell(&format!("notice: {notice}")));
-        Ok(overview)
+        self.read(Client::overview, Tasks::overview)
     }
 
     /// Tells the tasks how far the log has come since they stopped.

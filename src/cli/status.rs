@@ -53,13 +53,12 @@ impl Status {
     }
 }
 
-fn write_text(
-    Overview { is_worker_running, mut status, replay, has_interrupted_replay, rejects }: Overview,
-    text: &mut Vec<u8>,
-) -> Result<()> {
+fn write_text(overview: Overview, text: &mut Vec<u8>) -> Result<()> {
+    let Overview { is_worker_running, mut status, replay, has_interrupted_replay, rejects, .. } = overview;
     let lag: i64 = status.partitions.iter().map(|at| at.lag_records).sum();
     let stalled: Vec<_> = status.partitions.iter().filter_map(|at| at.stalled.as_ref()).collect();
     let reading = match (stalled.len(), lag) {
+        (0, _) if status.log_error.is_some() => "the LOG IS UNREACHABLE, so the lag is unknown".to_owned(),
         (0, 0) => "caught up".to_owned(),
         (0, lag) => format!("{} records behind", HumanCount(lag as u64)),
         (stalled, _) => format!("STOPPED at a gap in {stalled} of {} partitions", status.partitions.len()),
@@ -69,6 +68,11 @@ fn write_text(
         status.pipeline,
         if is_worker_running { "running" } else { "no worker is running" }
     )];
+    lines.extend(overview.resident_bytes.zip(overview.budget_bytes).map(|(resident, budget)| {
+        let age = status.partitions.iter().map(|at| at.checkpoint_age_seconds).fold(0.0, f64::max);
+        format!("memory {} of {}; checkpointed within {age:.0} s", ByteSize(resident), ByteSize(budget))
+    }));
+    lines.extend(status.log_error.iter().chain(&overview.faults).map(|fault| format!("fault: {fault}")));
     lines.extend(stalled.iter().map(|gap| format!("stopped: {gap}")));
     lines.extend(status.gaps.iter().map(|gap| format!("accepted gap: {gap}")));
     lines.extend(replay.map(|replay| {
@@ -95,7 +99,7 @@ fn write_text(
         status.partitions.truncate(LISTED_PARTITIONS);
     }
     let partition = |at: &PartitionStatus| {
-        let waited = if is_worker_running { format!("{:.1} s", at.lag_seconds) } else { String::new() };
+        let waited = at.lag_seconds.map_or(String::new(), |seconds| format!("{seconds:.1} s"));
         let unread = format!("{:.0}%", 100.0 * at.unread_ratio());
         [
             format!("{}/{}", at.topic, at.partition),

@@ -44,6 +44,9 @@ pub trait CellSource: Sync {
     fn rejects(&self, index: BuildId, partition: i32) -> Result<Vec<Reject>>;
 
     fn status(&self) -> Result<Status>;
+
+    /// Why the log cannot be reached, if it cannot.
+    fn log_error(&self) -> Option<String>;
 }
 
 pub struct Answer {
@@ -60,7 +63,8 @@ pub fn answer(query: Query, branch: Option<&str>, cells: &dyn CellSource, memory
     system::add_tables(&mut planner, &syntax::table_names(&query), Some((&view, cells)))?;
     let names = syntax::written_names(&query);
     let plan = planner.plan(query).map_err(explain)?;
-    let (plan, notices) = rewrite::onto_summaries(plan, &view, cells, &memory)?;
+    let (plan, mut notices) = rewrite::onto_summaries(plan, &view, cells, &memory)?;
+    notices.extend(cells.log_error().map(|error| format!("the answer may lag: {error}")));
     let rows = planner.run(&plan).map_err(explain)?;
     Ok(Answer { rows: rename(&rows, names)?, notices })
 }

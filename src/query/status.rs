@@ -11,6 +11,8 @@ pub struct Status {
     /// Every build of a summary, live or not.
     pub summaries: Vec<SummaryStatus>,
     pub gaps: Vec<String>,
+    /// Why the log cannot be reached, in which case the lags are as old as the last contact.
+    pub log_error: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -22,8 +24,8 @@ pub struct PartitionStatus {
     pub end_offset: i64,
     pub next_offset: i64,
     pub lag_records: i64,
-    /// How long ago the oldest unread record was first seen.
-    pub lag_seconds: f64,
+    /// How long ago the oldest unread record was first seen, if a worker is running.
+    pub lag_seconds: Option<f64>,
     pub checkpoint_age_seconds: f64,
     pub memory_bytes: u64,
     /// The gap that has stopped it.

@@ -75,7 +75,7 @@ fn partitions_table(rows: &[PartitionStatus]) -> Result<RecordBatch> {
         "next_offset": Int64Array = Some(row.next_offset),
         "end_offset": Int64Array = Some(row.end_offset),
         "lag_records": Int64Array = Some(row.lag_records),
-        "lag_seconds": Float64Array = Some(row.lag_seconds),
+        "lag_seconds": Float64Array = row.lag_seconds,
         "stalled": StringArray = row.stalled.as_ref(),
     })?)
 }

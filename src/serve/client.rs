@@ -10,6 +10,9 @@ use super::wire::{self, Message};
 use crate::query::Answer;
 use crate::worker::{Order, Outcome, Overview, Question, Report};
 
+/// Queries and orders may take any time, but a worker that cannot tell its status is hung.
+const STATUS_WAIT: Duration = Duration::from_secs(10);
+
 pub struct Client {
     url: String,
 }
@@ -21,17 +24,17 @@ impl Client {
     }
 
     pub fn ask(&self, question: &Question) -> Result<Answer> {
-        wire::read_answer(self.post(wire::QUESTION_PATH, question)?)
+        wire::read_answer(self.post(wire::QUESTION_PATH, question, None)?)
             .with_context(|| format!("cannot read the answer from {}", self.url))
     }
 
     pub fn overview(&self) -> Result<Overview> {
-        let reply = BufReader::new(self.post(wire::STATUS_PATH, &())?);
+        let reply = BufReader::new(self.post(wire::STATUS_PATH, &(), Some(STATUS_WAIT))?);
         serde_json::from_reader(reply).with_context(|| format!("cannot read the status from {}", self.url))
     }
 
     pub fn order(&self, order: &Order, report: &mut dyn FnMut(Report)) -> Result<Outcome> {
-        for line in BufReader::new(self.post(wire::ORDER_PATH, order)?).lines().map_while(Result::ok) {
+        for line in BufReader::new(self.post(wire::ORDER_PATH, order, None)?).lines().map_while(Result::ok) {
             match serde_json::from_str(&line).with_context(|| format!("cannot read the reply from {}", self.url))? {
                 Message::Report(progress) => report(progress),
                 Message::Done(outcome) => return Ok(outcome),
@@ -41,9 +44,9 @@ impl Client {
         bail!("the worker at {} went away before it had finished; run the command again", self.url)
     }
 
-    fn post(&self, path: &str, body: &impl Serialize) -> Result<impl Read> {
+    fn post(&self, path: &str, body: &impl Serialize, wait: Option<Duration>) -> Result<impl Read> {
         let config = ureq::config::Config::builder().proxy(None).max_redirects(0).http_status_as_error(false);
-        let agent = config.timeout_connect(Some(Duration::from_secs(5))).build().new_agent();
+        let agent = config.timeout_global(wait).timeout_connect(Some(Duration::from_secs(5))).build().new_agent();
         let request = agent.post(format!("{}{path}", self.url)).content_type("application/json");
         let mut reply = request
             .send(serde_json::to_vec(body)?)

@@ -98,6 +98,10 @@ impl Store {
         Ok(store)
     }
 
+    pub fn is_writable(&self) -> bool {
+        self.lock.is_some()
+    }
+
     pub fn catalog(&self) -> Catalog {
         self.catalog.lock().clone()
     }
@@ -221,7 +225,7 @@ impl Store {
 
     /// Empties RocksDB's own log, which each later opening would otherwise read again.
     pub fn close(&self) -> Result<()> {
-        if self.lock.is_none() {
+        if !self.is_writable() {
             return Ok(());
         }
         self.db.flush().with_context(|| self.write_failure())?;

@@ -104,6 +104,7 @@ impl<'a> Drive<'a> {
                     }
                     Ok(Event::Described(name, Ok(topic))) => {
                         (last_seen, may_have_new_tasks) = (Instant::now(), self.ends.is_none() && !self.should_stop());
+                        *self.tasks.log_error.lock() = None;
                         self.see(&name, topic.as_ref())
                     }
                     Ok(Event::Described(_, Err(error))) if self.ends.is_some() && last_seen.elapsed() > PATIENCE => {
@@ -111,6 +112,7 @@ impl<'a> Drive<'a> {
                     }
                     Ok(Event::Described(_, Err(error))) => {
                         self.engine.metrics.log_failed();
+                        *self.tasks.log_error.lock() = Some(format!("{error:#}"));
                         tracing::warn!("{error:#}");
                         Ok(())
                     }

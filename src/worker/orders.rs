@@ -94,7 +94,21 @@ impl Engine {
     pub fn overview(&self) -> Result<Overview> {
         let (overview, replay) = (self.live.read().overview()?, self.metrics.replay());
         let has_interrupted_replay = overview.has_interrupted_replay && !self.ordered.is_locked();
-        Ok(Overview { is_worker_running: true, replay, has_interrupted_replay, ..overview })
+        let (health, mut faults) = (self.store.health()?, self.metrics.failures());
+        faults.extend(health.is_stalled.then(|| "RocksDB is holding writes back".to_owned()));
+        faults.extend(
+            (health.background_errors > 0).then(|| "RocksDB's background work has failed; see state/LOG".to_owned()),
+        );
+        let (resident_bytes, budget_bytes) = (super::metrics::resident_bytes(), Some(self.settings.budget.0 as u64));
+        Ok(Overview {
+            is_worker_running: true,
+            replay,
+            has_interrupted_replay,
+            resident_bytes,
+            budget_bytes,
+            faults,
+            ..overview
+        })
     }
 
     pub fn execute(&self, order: &Order, stop: Stop, report: &mut dyn FnMut(Report)) -> Result<Outcome> {

@@ -42,6 +42,11 @@ pub struct Overview {
     /// Whether the same command would resume a replay that was interrupted.
     pub has_interrupted_replay: bool,
     pub rejects: Vec<RecentReject>,
+    /// The worker's, against its budget.
+    pub resident_bytes: Option<u64>,
+    pub budget_bytes: Option<u64>,
+    /// Failing metrics, and RocksDB's stalls and errors.
+    pub faults: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -73,7 +78,7 @@ impl Glance {
             end_offset: task.next_offset() + task.lag(),
             next_offset: task.next_offset(),
             lag_records: task.lag(),
-            lag_seconds: 0.0,
+            lag_seconds: None,
             checkpoint_age_seconds: 0.0,
             memory_bytes: task.memory_bytes() as u64,
             stalled: task.stalled.clone(),
@@ -102,7 +107,7 @@ impl Tasks {
         }
         let seconds_since = |time: Micros| (now - time).max(0) as f64 / SECOND as f64;
         let partition = |glance: &Glance| PartitionStatus {
-            lag_seconds: glance.waiting_since.map_or(0.0, seconds_since),
+            lag_seconds: self.store.is_writable().then(|| glance.waiting_since.map_or(0.0, seconds_since)),
             checkpoint_age_seconds: seconds_since(glance.checkpointed_at),
             ..glance.partition.clone()
         };
@@ -132,6 +137,7 @@ impl Tasks {
             partitions: glances.values().map(partition).collect(),
             summaries: builds.catalog.builds.iter().filter_map(summary).collect(),
             gaps,
+            log_error: self.log_error(),
         })
     }
 
@@ -150,6 +156,9 @@ impl Tasks {
             is_worker_running: false,
             status: self.gather_status()?,
             replay: None,
+            resident_bytes: None,
+            budget_bytes: None,
+            faults: Vec::new(),
             has_interrupted_replay: self.store.catalog().staged.is_some(),
             rejects: latest.into_iter().take(RECENT_REJECTS).map(recent).collect(),
         })

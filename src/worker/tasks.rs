@@ -21,6 +21,8 @@ pub type SharedTask = Arc<Mutex<Task>>;
 
 pub struct Tasks {
     pub store: Arc<Store>,
+    /// Why the log could not be reached when it was last tried.
+    pub log_error: Mutex<Option<String>>,
     pub(super) glances: Glances,
     builds: Builds,
     lanes: BTreeMap<String, Vec<LanePlan>>,
@@ -87,7 +89,14 @@ impl Tasks {
             }
             lanes[lane].folds.push(Arc::new(FoldPlan::new(build, summary, is_current)?));
         }
-        Ok(Tasks { store, glances: Glances::default(), builds, lanes, tasks: RwLock::default() })
+        Ok(Tasks {
+            store,
+            log_error: Mutex::default(),
+            glances: Glances::default(),
+            builds,
+            lanes,
+            tasks: RwLock::default(),
+        })
     }
 
     pub fn topics(&self) -> Vec<String> {
@@ -182,6 +191,10 @@ impl CellSource for Tasks {
 
     fn status(&self) -> Result<Status> {
         self.gather_status()
+    }
+
+    fn log_error(&self) -> Option<String> {
+        self.log_error.lock().clone()
     }
 
     fn partitions(&self, topic: &str) -> Vec<i32> {

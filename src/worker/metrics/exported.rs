@@ -1,6 +1,6 @@
 //! The pipeline's own metrics. Their queries run beside the scrapes, so that a scrape never waits for one.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use super::scrape::Gauges;
 use crate::format::output::texts;
 use crate::pipeline::{Metric, Pipeline};
-use crate::query::{self, CellSource};
-use crate::sql::QueryMemory;
+use crate::query::{self, CellSource, PartitionStatus, Status};
+use crate::sql::{QueryMemory, syntax};
 use crate::summary::values;
 use crate::worker::{Engine, Stop};
 
@@ -21,10 +21,12 @@ const REST_FACTOR: u32 = 50;
 const MAX_REST: Duration = Duration::from_secs(120);
 /// An answer this old counts as a failure, however it came about.
 const MAX_AGE: Duration = Duration::from_secs(300);
+/// Further behind than this, an answer would show as a dip that never happened.
+const MAX_LAG_SECONDS: f64 = 30.0;
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Exported(Mutex<HashMap<String, Evaluation>>);
+pub struct Exported(Mutex<BTreeMap<String, Evaluation>>);
 
 struct Evaluation {
     /// It no longer counts once an edit has changed the query.
@@ -42,6 +44,17 @@ struct Series {
 impl Engine {
     /// Keeps the pipeline's metrics fresh until `stop`.
     pub fn export_metrics(&self, memory: &QueryMemory, stop: Stop) {
+        // The backlog that a worker starts with is no failure, unless it lasts.
+        let started = Instant::now();
+        let is_catching_up = || {
+            let age = started.elapsed().as_secs_f64();
+            let has_backlog =
+                |at: &PartitionStatus| at.lag_records > 0 && at.lag_seconds >= Some(age) && at.stalled.is_none();
+            age < MAX_LAG_SECONDS && self.tasks().status().is_ok_and(|status| status.partitions.iter().any(has_backlog))
+        };
+        while !stop() && is_catching_up() {
+            std::thread::sleep(TICK);
+        }
         while !stop() {
             while self.refresh_a_metric(memory) && !stop() {}
             std::thread::sleep(TICK);
@@ -59,7 +72,8 @@ impl Engine {
         let Some(metric) = due.min_by_key(|metric| last(metric)) else { return false };
 
         let at = Instant::now();
-        let answer = query::answer((*metric.query).clone(), None, &**tasks, memory.share());
+        let answer = tasks.status().and_then(|status| check_freshness(metric, pipeline, &status));
+        let answer = answer.and_then(|()| query::answer((*metric.query).clone(), None, &**tasks, memory.share()));
         let series = answer.and_then(|answer| Series::of(&answer.rows, metric)).map_err(|error| format!("{error:#}"));
         let mut exported = exported.lock();
         if let Err(error) = &series
@@ -71,6 +85,22 @@ impl Engine {
         exported.insert(metric.name.clone(), Evaluation { sql: pipeline.sql.clone(), at, rest, series });
         true
     }
+}
+
+fn check_freshness(metric: &Metric, pipeline: &Pipeline, status: &Status) -> Result<()> {
+    for source in syntax::table_names(&metric.query).iter().filter_map(|name| pipeline.source(name)) {
+        ensure!(status.log_error.is_none(), "the log cannot be reached, so its values would be stale");
+        for partition in status.partitions.iter().filter(|partition| partition.topic == source.topic) {
+            let is_fresh = partition.stalled.is_none() && partition.lag_seconds <= Some(MAX_LAG_SECONDS);
+            ensure!(
+                is_fresh,
+                "{}/{} has stopped or lags, so its values would be stale",
+                source.topic,
+                partition.partition
+            );
+        }
+    }
+    Ok(())
 }
 
 impl Series {
@@ -86,13 +116,22 @@ impl Series {
         for row in (0..count).filter(|&row| column.is_valid(row)) {
             let key =
                 texts.iter().map(|texts| if texts.is_valid(row) { texts.value(row).to_owned() } else { String::new() });
-            ensure!(values.insert(key.collect(), numbers[row]).is_none(), "two rows have the same labels");
+            let key: Vec<_> = key.collect();
+            ensure!(!values.contains_key(&key), "two rows have the labels {key:?}, counting NULL as the empty text");
+            values.insert(key, numbers[row]);
         }
         Ok(Series { labels: labels.schema_ref().fields().iter().map(|field| field.name().clone()).collect(), values })
     }
 }
 
 impl Exported {
+    pub(super) fn failures(&self) -> Vec<String> {
+        let failure = |(name, last): (&String, &Evaluation)| {
+            Some(format!("the metric {name} fails: {}", last.series.as_ref().err()?))
+        };
+        self.0.lock().iter().filter_map(failure).collect()
+    }
+
     pub(super) fn add_to(&self, gauges: &Gauges, pipeline: &Pipeline) -> Result<()> {
         let (evaluations, mut failed, mut ages) = (self.0.lock(), Vec::new(), Vec::new());
         for (name, evaluation) in evaluations.iter().filter(|(_, evaluation)| evaluation.sql == pipeline.sql) {

@@ -12,6 +12,7 @@ use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, R
 
 use super::status::ReplayProgress;
 use crate::operator::Tally;
+use crate::time::{self, Micros};
 
 /// Why a checkpoint is taken.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -25,6 +26,7 @@ const TRIGGERS: [&str; 3] = ["timer", "memory", "end"];
 const SERVED: [&str; 2] = ["summary", "refused"];
 
 pub struct Metrics {
+    started_at: Micros,
     read: IntCounterVec,
     outcomes: IntCounterVec,
     bad_values: IntCounterVec,
@@ -52,6 +54,7 @@ impl Metrics {
             Ok(histogram)
         };
         Ok(Metrics {
+            started_at: time::now(),
             read: counters("rekap_records_read_total", "Records read from a source's topic.", &["source"])?,
             outcomes: counters("rekap_records_total", "Records read, by what became of them.", &["source", "outcome"])?,
             bad_values: counters("rekap_bad_values_total", "Values that became NULL.", &["source"])?,
@@ -119,6 +122,11 @@ impl Metrics {
         self.replay.lock().map(|(progress, ..)| progress)
     }
 
+    /// A line for each of the pipeline's metrics that fails.
+    pub(super) fn failures(&self) -> Vec<String> {
+        self.exported.failures()
+    }
+
     pub(super) fn log_failed(&self) {
         self.log_failures.inc();
     }
@@ -153,4 +161,10 @@ impl Metrics {
         registry.register(Box::new(self.log_failures.clone()))?;
         Ok(registry.gather())
     }
+}
+
+/// Only Linux tells it this way.
+pub(super) fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }

@@ -51,7 +51,7 @@ impl Engine {
         };
         by_partition("rekap_lag_records", "Offsets that have not been read yet.", |at| at.lag_records as f64)?;
         by_partition("rekap_lag_seconds", "How long ago the oldest unread record was first seen.", |at| {
-            at.lag_seconds
+            at.lag_seconds.unwrap_or(0.0)
         })?;
         by_partition(
             "rekap_retention_unread_ratio",
@@ -64,6 +64,21 @@ impl Engine {
         by_partition("rekap_partition_stalled", "1 if a gap has stopped the partition.", |at| {
             f64::from(at.stalled.is_some())
         })?;
+        gauges.one(
+            "rekap_gaps_accepted",
+            "Gaps that have been accepted, whose records are lost.",
+            status.gaps.len() as f64,
+        )?;
+        gauges.one(
+            "rekap_log_reachable",
+            "0 if the last look at the log failed.",
+            f64::from(status.log_error.is_none()),
+        )?;
+        gauges.one(
+            "rekap_start_time_seconds",
+            "When the worker started, since 1970.",
+            (self.metrics.started_at / crate::time::SECOND) as f64,
+        )?;
         let oldest_checkpoint = status.partitions.iter().map(|at| at.checkpoint_age_seconds).fold(0.0, f64::max);
         gauges.one(
             "rekap_checkpoint_age_seconds",
@@ -77,7 +92,11 @@ impl Engine {
         )?;
 
         gauges.one("rekap_memory_budget_bytes", "The memory budget.", self.settings.budget.0 as f64)?;
-        gauges.one("rekap_memory_resident_bytes", "The memory that the process holds.", resident_bytes())?;
+        gauges.one(
+            "rekap_memory_resident_bytes",
+            "The memory that the process holds.",
+            super::resident_bytes().map(|bytes| bytes as f64),
+        )?;
         let cells: u64 = status.partitions.iter().map(|at| at.memory_bytes).sum();
         gauges.one("rekap_memory_cells_bytes", "The memory that live cells take.", cells as f64)?;
         let mut sizes = BTreeMap::new();
@@ -119,11 +138,4 @@ impl Engine {
         let sources: Vec<_> = pipeline.sources.iter().map(|source| source.name.as_str()).collect();
         Ok(TextEncoder::new().encode_to_string(&self.metrics.gather(&gauges.0, &sources)?)?)
     }
-}
-
-/// Only Linux tells it this way.
-fn resident_bytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib: f64 = status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse().ok()?;
-    Some(kib * 1024.0)
 }
