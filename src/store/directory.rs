@@ -10,7 +10,14 @@ use anyhow::{Context, Result, bail};
 pub struct Directory(PathBuf);
 
 /// Held until it is dropped or the process ends, however that happens.
-pub struct Lock(#[allow(dead_code, reason = "closing the file releases the lock")] File);
+pub struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child process that is being started shares the descriptor.
+        drop(self.0.unlock());
+    }
+}
 
 impl Directory {
     pub fn new(path: PathBuf) -> Directory {
