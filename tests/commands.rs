@@ -142,9 +142,7 @@ fn memory_stays_within_the_budget_whatever_the_groups() {
     });
     assert_eq!(site.rows(TOTALS), "1500000,1500000");
     assert_mentions(&site.fails(&["query", "SELECT city, count(*) FROM sales GROUP BY city"]), "larger --memory");
-    let status = std::fs::read_to_string(format!("/proc/{}/status", worker.child.id())).unwrap();
-    let peak_kib: u64 = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
-    assert!(peak_kib <= (64 + 150) << 10, "it took {peak_kib} KiB");
+    assert!(worker.peak_mib() <= 64 + 150, "it took {} MiB", worker.peak_mib());
 }
 
 #[test]

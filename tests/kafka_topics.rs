@@ -168,3 +168,20 @@ fn a_replay_keeps_what_compaction_has_removed() {
     assert_eq!(site.rows(TOTALS), totals(0..302));
     assert_mentions(&site.fails(&["query", "SELECT max(n) FROM sales"]), "seam");
 }
+
+#[test]
+fn a_small_budget_holds_for_records_that_compress_well_and_still_reads_large_ones() {
+    let site = Site::kafka();
+    let padded = |n, bytes| format!(r#"{{"ts":"2024-03-01","n":{n},"pad":"{}"}}"#, "x".repeat(bytes));
+    let lines: Vec<_> = (0..600_000).map(|n| padded(n, 300)).collect();
+    site.file("padded.json", &lines.join("\n"));
+    site.ok(&["produce", &site.topic, "padded.json", "--partitions", "4", "-X", "compression.type=zstd"]);
+    let large = padded(600_000, 900_000);
+    assert_eq!(
+        site.call_with(&["produce", &site.topic, "-X", "compression.type=none"], large.as_bytes()).code,
+        Some(0)
+    );
+    let worker = site.start(SALES, &["--memory", "32MiB", "--threads", "2"]);
+    site.await_rows(TOTALS, &totals(0..600_001));
+    assert!(worker.peak_mib() <= 32 + 150, "it took {} MiB", worker.peak_mib());
+}

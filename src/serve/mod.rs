@@ -21,6 +21,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 
 use self::wire::Message;
+use crate::query::CellSource;
 use crate::sql::QueryMemory;
 use crate::worker::{Engine, Order, Question};
 
@@ -40,6 +41,8 @@ pub fn start(
     is_stopping: Arc<dyn Fn() -> bool + Send + Sync>,
     runtime: &Runtime,
 ) -> Result<()> {
+    // The first look at a task has to wait for it, so it is taken while none is busy.
+    engine.tasks().status()?;
     let query_memory = QueryMemory::new(engine.settings.budget.queries());
     let service =
         Arc::new(Service { engine, query_memory, query_turns: Semaphore::new(MAX_QUERIES_AT_ONCE), is_stopping });

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -15,8 +15,8 @@ use crate::query::{self, CellSource, PartitionStatus, Status, SummaryStatus};
 use crate::store::{BuildId, Catalog, Edition};
 use crate::time::{self, Micros, SECOND};
 
-/// Longer than a batch takes, and much shorter than a large checkpoint.
-const TASK_WAIT: Duration = Duration::from_millis(3);
+/// For all busy tasks together: longer than a batch takes, and much shorter than a large checkpoint.
+const TASKS_WAIT: Duration = Duration::from_millis(3);
 const RECENT_REJECTS: usize = 5;
 
 /// What each task last showed.
@@ -93,8 +93,9 @@ impl Glance {
 impl Tasks {
     pub(super) fn gather_status(&self) -> Result<Status> {
         let (builds, mut glances) = (self.builds(), self.glances.0.lock());
+        let deadline = Instant::now() + TASKS_WAIT;
         for (id, task) in self.all() {
-            let task = if glances.contains_key(&id) { task.try_lock_for(TASK_WAIT) } else { Some(task.lock()) };
+            let task = if glances.contains_key(&id) { task.try_lock_until(deadline) } else { Some(task.lock()) };
             if let Some(task) = task {
                 let glance = Glance::of(&task, glances.get(&id));
                 glances.insert(id, glance);

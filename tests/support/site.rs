@@ -184,6 +184,11 @@ impl Process {
         self.child.wait().unwrap().code()
     }
 
+    pub fn peak_mib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+    }
+
     pub fn get(&self, path: &str) -> String {
         http().get(format!("{}{path}", self.url)).call().unwrap().body_mut().read_to_string().unwrap()
     }

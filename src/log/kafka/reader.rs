@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
+use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 use std::time::Duration;
 
@@ -17,8 +18,10 @@ use rdkafka::error::RDKafkaErrorCode;
 use super::{KafkaLog, Listener, consumer, serve_events};
 use crate::log::{Delivery, Feed, Reader, Record, Records};
 
-/// librdkafka's least fetch: the default `message.max.bytes`.
-const MIN_FETCH_BYTES: usize = 1_000_000;
+/// Larger fetches are no faster. A broker sends a producer's batch whole, whatever was asked for.
+const FETCH_BYTES: RangeInclusive<usize> = 32_000..=1_000_000;
+/// A fetch is limited as it is compressed, and takes up to this many times that once it is queued.
+const FETCH_GROWTH: usize = 64;
 /// What a queued record costs besides its bytes.
 const RECORD_OVERHEAD_BYTES: usize = 400;
 
@@ -38,19 +41,17 @@ impl KafkaReader {
     pub fn new(log: &KafkaLog, buffer_bytes: usize) -> Result<KafkaReader> {
         // Records are held three times over: being folded, queued, and being fetched.
         let queue_bytes = buffer_bytes / 3;
+        let fetch_bytes = (buffer_bytes / FETCH_GROWTH).clamp(*FETCH_BYTES.start(), *FETCH_BYTES.end());
         let defaults = [
-            ("fetch.max.bytes", MIN_FETCH_BYTES),
+            ("fetch.max.bytes", fetch_bytes),
             ("fetch.queue.backoff.ms", 1),
             ("fetch.wait.max.ms", 50),
             ("queued.max.messages.kbytes", (queue_bytes / 2 / 1024).max(1)),
             ("queued.min.messages", (queue_bytes / 2 / RECORD_OVERHEAD_BYTES).clamp(1, 10_000)),
         ];
         let mut config = log.config(&defaults.map(|(key, value)| (key, value.to_string())));
-        if let Some(larger) = config.get("message.max.bytes").map(str::to_owned)
-            && !log.settings.iter().any(|(key, _)| key == "fetch.max.bytes")
-        {
-            config.set("fetch.max.bytes", larger);
-        }
+        // It matters only to producers, but librdkafka refuses a fetch that is smaller.
+        config.set("message.max.bytes", FETCH_BYTES.start().to_string());
         let client = consumer(config, Listener::default())?;
         // SAFETY: the queue is destroyed in `drop`, before its client.
         let queue = unsafe { rd_kafka_queue_new(client.client().native_ptr()) };
