@@ -39,6 +39,8 @@ struct LevelCache {
     /// The last event's bucket.
     times: Range<Micros>,
     bucket: u32,
+    /// The latest bucket that the store had when it was first asked. Later ones need no looking up.
+    last_stored: Option<Micros>,
     /// For each group, its last bucket and its cell there. That cell is always among the unsaved.
     recent: Vec<(u32, u32)>,
 }
@@ -66,7 +68,7 @@ pub struct Rows<'a> {
 
 impl CellTable {
     pub fn new(shelf: Shelf, summary: &Summary) -> CellTable {
-        let level = |width| LevelCache { width, times: 0..0, bucket: 0, recent: Vec::new() };
+        let level = |width| LevelCache { width, times: 0..0, bucket: 0, last_stored: None, recent: Vec::new() };
         CellTable {
             shelf,
             zone: summary.source.spelling.zone,
@@ -131,7 +133,11 @@ impl CellTable {
         let start = cache.times.start;
         cache.bucket = *self.bucket_numbers.entry((level, start)).or_insert(self.buckets.len() as u32);
         if cache.bucket as usize == self.buckets.len() {
-            let was_stored = store.cursor().first_key(&self.shelf.buckets(level, start..start + 1))?.is_some();
+            let last_stored =
+                cache.last_stored.map_or_else(|| store.cursor().last_bucket_start(self.shelf, level), Ok)?;
+            cache.last_stored = Some(last_stored);
+            let was_stored = start <= last_stored
+                && store.cursor().first_key(&self.shelf.buckets(level, start..start + 1))?.is_some();
             self.buckets.push(Bucket { level, start, was_stored });
         }
         Ok(())

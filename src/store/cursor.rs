@@ -63,6 +63,14 @@ impl Cursor<'_> {
         Ok(starts)
     }
 
+    /// The start of a level's latest bucket that has cells, or `Micros::MIN`.
+    pub fn last_bucket_start(&mut self, shelf: Shelf, level: usize) -> Result<Micros> {
+        let keys = shelf.buckets(level, Micros::MIN..Micros::MAX);
+        self.0.seek_for_prev(&keys.end);
+        let last = self.entry()?.map(|(key, _)| key).filter(|key| **key >= *keys.start);
+        Ok(last.and_then(keys::bucket_start).unwrap_or(Micros::MIN))
+    }
+
     /// The partitions that a build has state for.
     pub fn partitions(&mut self, build: BuildId) -> Result<Vec<i32>> {
         let (mut partitions, mut keys) = (Vec::new(), keys::build(build));
