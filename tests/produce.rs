@@ -45,6 +45,11 @@ fn a_column_without_a_name_is_numbered() {
 }
 
 #[test]
+fn a_space_after_each_separator_is_not_part_of_the_cell() {
+    assert_eq!(records("a.csv", b"n, city\n1, Oslo\n").as_deref(), Ok("{\"n\":\"1\",\"city\":\"Oslo\"}\n"));
+}
+
+#[test]
 fn a_file_that_cannot_be_read_says_where_and_why() {
     for (name, bytes, named) in [
         ("a.csv", &b"a,b\n1,2\n3,4\n5,6,7\n"[..], "line 4 has 3 cells"),

@@ -96,6 +96,8 @@ impl Layout {
         }
         let (header, mut object) = (row.clone(), Vec::new());
         let keys = json_keys(&header)?;
+        // A header typed as `a, b, c` shows that the space belongs to the separator.
+        let is_spaced = header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(' '));
         while next_row(&mut row)? {
             let needed = used_width(header.as_byte_record());
             ensure!(
@@ -108,6 +110,7 @@ impl Layout {
             );
             object.clear();
             for ((key, cell), name) in keys.iter().zip(&row).zip(&header) {
+                let cell = cell.strip_prefix(' ').filter(|_| is_spaced).unwrap_or(cell);
                 if !(cell.is_empty() && name.trim().is_empty()) {
                     object.push(if object.is_empty() { b'{' } else { b',' });
                     object.extend_from_slice(key.as_bytes());
