@@ -19,7 +19,7 @@ from confluent_kafka.cimpl import NewTopic
 ROOT = Path(__file__).parent.parent
 REKAP = str(Path(os.environ.get("REKAP_BIN", ROOT / "target/release/rekap")).resolve(strict=True))
 BROKERS = os.environ["BROKERS"]
-HISTORY = 4_000_000
+HISTORY = 20_000_000
 LIVE_RATE = 50_000
 TICK_S = 0.01
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
