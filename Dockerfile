@@ -7,7 +7,7 @@ RUN cargo build --release --locked
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --system --create-home --home-dir /var/lib/rekap rekap
+    && useradd --system --uid 999 --create-home --home-dir /var/lib/rekap rekap
 COPY --from=build /rekap/target/release/rekap /usr/local/bin/
 USER rekap
 WORKDIR /var/lib/rekap

@@ -12,7 +12,7 @@ KAFKA = $(if $(BROKERS),,tests/kafka/with-kafka) env
 PYTHON = benches/peers/python
 SCRIPTS = .ci/run scripts/install tests/kafka/with-kafka tests/fixtures/freeze benches/peers/run $(PYTHON)
 
-.PHONY: build demo test lint bench build-tools test-tools
+.PHONY: build demo test chaos lint bench build-tools test-tools
 
 build: build-tools
 	$(CARGO) build --release --locked
@@ -23,6 +23,10 @@ demo: build
 test: test-tools
 	$(PYTHON) grafana/check.py
 	$(KAFKA) $(CARGO) test --release --locked
+
+# `make test` runs a short form. SEED picks other faults.
+chaos: test-tools
+	FAULTS=200 $(CARGO) test --release --locked -- chaos --nocapture
 
 lint: test-tools
 	$(CARGO) fmt --check
@@ -36,6 +40,7 @@ lint: test-tools
 bench: build test-tools
 	$(CARGO) bench --locked --bench micro
 	$(KAFKA) $(PYTHON) benches/operations.py
+	$(KAFKA) $(PYTHON) benches/cluster.py
 	benches/peers/run $(BENCH)
 
 build-tools:

@@ -73,13 +73,14 @@ def scrapes(folder: Path) -> None:
 
 
 def replays(folder: Path) -> None:
-    topic = f"operations-{uuid.uuid4().hex[:8]}"
+    topic = f"operations_{uuid.uuid4().hex[:8]}"
     client: dict[str, str | int | float | bool] = {"bootstrap.servers": BROKERS, "log_level": "3"}
     admin = AdminClient(client)
     admin.create_topics([NewTopic(topic, 4, 1)])[topic].result()
     history = b"\n".join(sale(n, n * 864000 // HISTORY) for n in range(HISTORY))
     timed(folder, "produce", topic, "--brokers", BROKERS, stdin=history)
-    (folder / "shop.sql").write_text((ROOT / "examples/shop.sql").read_text().replace("'sales'", f"'{topic}'"))
+    shop = (ROOT / "examples/shop.sql").read_text()
+    (folder / "shop.sql").write_text(shop.replace("'sales'", f"'{topic}'").replace("PIPELINE shop", f"PIPELINE {topic}"))
     timed(folder, "run", "shop.sql", "--until-end", "--brokers", BROKERS)
     whole = min(timed(folder, "replay") for _ in range(2))
     day = min(timed(folder, "replay", "--from", "2024-03-05", "--to", "2024-03-06") for _ in range(2))

@@ -1,11 +1,14 @@
 # Kafka, Rekap on the demo's pipeline, Prometheus and Grafana. Ports open on loopback only.
-#   docker compose --file grafana/compose.yml up
+#   REKAP_TOKEN=$(openssl rand -hex 24) docker compose --file grafana/compose.yml up
 name: rekap
 
 x-rekap: &rekap
   build: ..
   environment:
     REKAP_BROKERS: kafka:9092
+
+secrets:
+  token: { environment: REKAP_TOKEN }
 
 services:
   kafka:
@@ -18,6 +21,8 @@ services:
       KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
       KAFKA_CONTROLLER_QUORUM_VOTERS: 1@kafka:9093
       KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
     healthcheck:
       test: /opt/kafka/bin/kafka-broker-api-versions.sh --bootstrap-server kafka:9092
       interval: 5s
@@ -37,7 +42,8 @@ services:
 
   rekap:
     <<: *rekap
-    command: [run, /etc/rekap/shop.sql, --listen, "0.0.0.0:7420"]
+    command: [run, /etc/rekap/shop.sql, --listen, "0.0.0.0:7420", --token-file, /run/secrets/token]
+    secrets: [token]
     volumes: ["../examples:/etc/rekap:ro"]
     depends_on:
       sales: { condition: service_completed_successfully }
@@ -45,6 +51,7 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
+    secrets: [token]
     volumes: ["./prometheus:/etc/prometheus:ro"]
 
   grafana:

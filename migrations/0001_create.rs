@@ -3,12 +3,14 @@
 use anyhow::Result;
 use rocksdb::DB;
 
-use crate::codec;
-use crate::store::{Catalog, keys};
+use crate::store::keys;
+
+/// Its envelope, and seven fields that are zero, empty or absent.
+const EMPTY_CATALOG: [u8; 8] = [1, 0, 0, 0, 0, 0, 0, 0];
 
 pub fn apply(db: &DB) -> Result<()> {
     if db.get(keys::CATALOG)?.is_none() {
-        db.put(keys::CATALOG, codec::to_bytes(&Catalog::default()))?;
+        db.put(keys::CATALOG, EMPTY_CATALOG)?;
     }
     Ok(())
 }

@@ -4,6 +4,8 @@
 
 #[path = "0001_create.rs"]
 mod create;
+#[path = "0002_origins.rs"]
+mod origins;
 
 use std::fs;
 
@@ -14,14 +16,15 @@ use super::{Directory, backup};
 
 pub type Step = fn(&DB) -> Result<()>;
 
-pub const STEPS: [Step; 1] = [create::apply];
+pub const STEPS: [Step; 2] = [create::apply, origins::apply];
 
 /// Before each step on existing state, a copy is left in the data directory, which `rekap restore` takes.
 pub(super) fn run(db: &DB, directory: &Directory, steps: &[Step]) -> Result<()> {
-    for (format, step) in steps.iter().enumerate().skip(directory.format()?) {
+    let first = directory.format()?;
+    for (format, step) in steps.iter().enumerate().skip(first) {
         // A copy that is there is from before an interrupted step, and so the one to keep.
         let copy = directory.path().join(format!("format-{format}-copy"));
-        if format > 0 && !copy.exists() {
+        if first > 0 && !copy.exists() {
             let draft = Directory::new(directory.scratch().join("copy"));
             backup::snapshot(db, directory, &draft)?;
             fs::rename(draft.path(), &copy)?;

@@ -28,7 +28,10 @@ fn a_worker_answers_while_another_process_appends_and_checkpoints_on_sigterm() {
         site.produce(&sales(500..1000), 3);
         site.await_rows(TOTALS, &totals(0..1000));
         assert_eq!([worker.get("/healthz"), worker.get("/readyz")], ["ok\n", "ready\n"]);
-        assert_mentions(&worker.get("/metrics"), "rekap_records_read_total{source=\"sales\",pipeline=\"shop\"} 1000\n");
+        assert_mentions(
+            &worker.get("/metrics"),
+            &format!("rekap_records_read_total{{source=\"sales\",pipeline=\"{}\"}} 1000\n", site.pipeline()),
+        );
         assert_mentions(
             &site.fails(&["run", "--until-end"]),
             "locked by another rekap, the worker at http://127.0.0.1:",

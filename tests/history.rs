@@ -163,8 +163,12 @@ fn history_starts_where_asked_and_a_replay_extends_it() {
         site.produce(&sales(0..4 * DAY), 2);
         site.ok(&["run", site.file("p.sql", SALES), "--until-end", "--start", "latest"]);
         assert_mentions(&site.exits(0, &["query", TOTALS]).stderr, "not read from its first record");
-        std::fs::remove_dir_all(site.data().join("state")).unwrap();
-        ["format", "sealed"].iter().for_each(|name| std::fs::remove_file(site.data().join(name)).unwrap());
+        if site.brokers.is_some() {
+            site.ok(&["drop", "--pipeline", "--yes"]);
+        } else {
+            std::fs::remove_dir_all(site.data().join("state")).unwrap();
+            ["format", "sealed"].iter().for_each(|name| std::fs::remove_file(site.data().join(name)).unwrap());
+        }
 
         site.ok(&["run", "p.sql", "--until-end", "--start", "2024-03-04"]);
         site.ok(&["replay"]);
@@ -195,7 +199,7 @@ fn verify_names_the_cells_that_differ_and_replay_mends_them() {
         let measures: Vec<&serde_bytes::Bytes> = rekap::codec::read(value).unwrap();
         entries.put(&[&shelf.bucket(2, at("2024-03-04")), &key[keys::BUCKET_BYTES..]], &measures);
         entries.put(&[&shelf.bucket(2, at("2024-03-04")), b"\x03zz"], &measures);
-        store.commit(&Checkpoint { shelves: vec![entries], expired: Vec::new() }).unwrap();
+        store.commit(&Checkpoint { shelves: vec![entries], ..Checkpoint::default() }, Vec::new()).unwrap();
     }
     assert_ne!(site.rows(TOTALS), totals(0..5 * DAY));
     let found = site.exits(1, &["verify"]).stdout;

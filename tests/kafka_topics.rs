@@ -142,7 +142,7 @@ fn another_cluster_is_noticed() {
         .current_dir(site.folder.path())
         .output()
         .unwrap();
-    assert_mentions(&String::from_utf8_lossy(&output.stderr), "is on another cluster");
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), "is another cluster");
     site.brokers = None;
     site.ok(&["run", "--until-end"]);
     assert_eq!(site.rows(TOTALS), totals(0..10));

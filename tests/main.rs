@@ -1,6 +1,9 @@
 //! Every test, as modules of one binary. Those that need Kafka take its address from `BROKERS`.
 
 mod buckets;
+mod changelog;
+mod chaos;
+mod cluster;
 mod commands;
 mod embedded_log;
 mod history;
@@ -11,6 +14,7 @@ mod layout;
 mod monitoring;
 mod pipelines;
 mod produce;
+mod security;
 mod simulation;
 mod sql_files;
 mod state;

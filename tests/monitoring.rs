@@ -98,7 +98,7 @@ impl Prometheus {
 
 #[test]
 fn the_rules_pass_their_tests_and_each_has_a_runbook_entry() {
-    promtool(&["check", "config", "prometheus.yml"], "");
+    promtool(&["check", "config", "--syntax-only", "prometheus.yml"], "");
     promtool(&["test", "rules", "alerts_test.yml"], "");
     let [runbook, tests] = ["docs/runbook.md", "grafana/prometheus/alerts_test.yml"]
         .map(|path| std::fs::read_to_string(in_project(path)).unwrap());
@@ -114,6 +114,7 @@ fn every_panel_has_data_and_alerts_tell_faults_from_health() {
     let topic = Topic::create(&site, 2, &[]);
     let shop = std::fs::read_to_string(in_project("examples/shop.sql")).unwrap().replace("'sales'", "'{topic}'");
     let worker = site.start(&shop, &["--checkpoint-interval", "300ms"]);
+    eventually("the worker is ready", || worker.get("/readyz") == "ready\n");
     let prometheus = Prometheus::start(&site, &worker);
     let sale = |n: u32| {
         format!(r#"{{"ts":"{}","city":"c{}","user_id":{n},"amount":1,"latency_ms":{n}}}"#, utc(time::now()), n % 5)
@@ -147,7 +148,7 @@ fn every_panel_has_data_and_alerts_tell_faults_from_health() {
         names.for_each(|name| assert!(prometheus.has_had(name), "no worker exports {name}"));
     }
     let dashboards = files_in(&in_project("grafana/dashboards"), ".json");
-    assert_eq!(dashboards.len(), 3);
+    assert_eq!(dashboards.len(), 4);
     for path in dashboards {
         let dashboard: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         for panel in dashboard["panels"].as_array().unwrap() {
@@ -158,8 +159,10 @@ fn every_panel_has_data_and_alerts_tell_faults_from_health() {
             for target in panel["targets"].as_array().unwrap() {
                 let expression = target["expr"].as_str().unwrap();
                 assert!(expression.contains("$pipeline") && expression.contains("$worker"), "{expression}");
-                let expression =
-                    expression.replace("$pipeline", "shop").replace("$worker", ".*").replace("$__rate_interval", "5s");
+                let expression = expression
+                    .replace("$pipeline", &site.topic)
+                    .replace("$worker", ".*")
+                    .replace("$__rate_interval", "5s");
                 assert!(prometheus.has_had(&expression), "{} has no data: {expression}", panel["title"]);
             }
         }

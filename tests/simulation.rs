@@ -64,7 +64,10 @@ struct World<'a> {
 
 fn open(folder: &tempfile::TempDir, log: &MemoryLog, settings: Settings) -> Engine {
     let store = Store::open(&Directory::new(folder.path().to_owned()), 4 << 20).unwrap();
-    Engine::new(store, Arc::new(log.clone()), settings).unwrap()
+    let mut engine = Engine::new(store, Arc::new(log.clone()), settings).unwrap();
+    // The budgets are far below any that a user can give.
+    engine.query_memory = rekap::sql::QueryMemory::unlimited();
+    engine
 }
 
 fn catch_up(engine: &Engine) -> Result<()> {
@@ -197,9 +200,7 @@ impl World<'_> {
                 if self.random.bool() {
                     engine.execute(&Order::Replay(Replay::default()), &|| false, &mut drop).unwrap();
                 }
-                eventually("the worker catches up", || {
-                    engine.tasks().all().iter().all(|(_, task)| task.lock().lag() == 0)
-                });
+                eventually("the worker catches up", || engine.tasks().all().iter().all(|task| task.lock().lag() == 0));
                 self.judge(&engine);
             }));
             stop.store(true, Relaxed);

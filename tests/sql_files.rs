@@ -66,10 +66,11 @@ fn run_file(text: &str) -> Vec<String> {
 
     let (engine, stop) = (open(), AtomicBool::new(false));
     engine.adopt(&pipeline, &Start::Earliest).unwrap();
+    engine.survey(false).unwrap();
     let live = std::thread::scope(|scope| {
         scope.spawn(|| engine.run(None, &|| stop.load(Relaxed), &mut |_| {}).unwrap());
         let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            eventually("the worker catches up", || engine.tasks().all().iter().all(|(_, task)| task.lock().lag() == 0));
+            eventually("the worker catches up", || engine.tasks().all().iter().all(|task| task.lock().lag() == 0));
             failures(&engine, &blocks)
         }));
         stop.store(true, Relaxed);

@@ -39,18 +39,18 @@ fn the_state_of_every_format_opens_whole() {
 #[test]
 fn a_migration_leaves_a_copy_first_and_survives_being_cut_short() {
     let site = site_with_sales();
-    let (directory, [create]) = (Directory::new(site.data()), migrations::STEPS);
+    let (directory, [create, origins]) = (Directory::new(site.data()), migrations::STEPS);
     let cut_short: migrations::Step = |db| {
         db.put(b"\xffhalf", b"done")?;
         anyhow::bail!("cut short")
     };
-    assert!(Store::open_with(&directory, 1 << 20, &[create, cut_short]).is_err());
-    assert_eq!(fs::read_to_string(site.data().join("format")).unwrap(), "1");
-    let entries = Store::open_with(&directory, 1 << 20, &[create, |db| Ok(db.put(b"\xffwhole", b"done")?)])
+    assert!(Store::open_with(&directory, 1 << 20, &[create, origins, cut_short]).is_err());
+    assert_eq!(fs::read_to_string(site.data().join("format")).unwrap(), "2");
+    let entries = Store::open_with(&directory, 1 << 20, &[create, origins, |db| Ok(db.put(b"\xffwhole", b"done")?)])
         .unwrap()
         .read_through()
         .unwrap();
-    let safety_copy = Store::open_to_read(&Directory::new(site.data().join("format-1-copy"))).unwrap().unwrap();
+    let safety_copy = Store::open_to_read(&Directory::new(site.data().join("format-2-copy"))).unwrap().unwrap();
     assert_eq!(safety_copy.read_through().unwrap(), entries - 2);
 
     // To this release, the migrated state is now from a newer one.
@@ -62,10 +62,10 @@ fn a_migration_leaves_a_copy_first_and_survives_being_cut_short() {
     };
     let before = contents();
     for command in [&["query", TOTALS][..], &["run", "--until-end"], &["replay"]] {
-        assert_mentions(&site.fails(command), "format 2, from a newer release");
+        assert_mentions(&site.fails(command), "format 3, from a newer release");
     }
     assert!(contents() == before);
-    site.ok(&["restore", "rekap-data/format-1-copy", "--replace"]);
+    site.ok(&["restore", "rekap-data/format-2-copy", "--replace"]);
     assert_eq!(site.rows(TOTALS), totals(0..6000));
 }
 

@@ -82,3 +82,30 @@ groups:
         annotations:
           summary: A pipeline's metric has no series, since its query fails.
           runbook: docs/runbook.md#rekapmetricfailing
+      - alert: RekapPartitionsUnowned
+        expr: sum by (pipeline) (rekap_partitions_owned) < max by (pipeline) (rekap_partitions)
+        for: 2m
+        labels: { severity: page }
+        annotations:
+          summary: Some partitions have no worker, so queries fail.
+          runbook: docs/runbook.md#rekappartitionsunowned
+      - alert: RekapRestoreSlow
+        expr: rekap_partitions_restoring > 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: A worker has been restoring partitions for a long time.
+          runbook: docs/runbook.md#rekaprestoreslow
+      - alert: RekapRebalancing
+        expr: sum by (pipeline, instance) (increase(rekap_rebalances_total{event="lost"}[30m])) >= 3
+        labels: { severity: ticket }
+        annotations:
+          summary: The consumer group keeps dropping a worker.
+          runbook: docs/runbook.md#rekaprebalancing
+      - alert: RekapCommitsFailing
+        expr: increase(rekap_commit_failures_total[2m]) > 0
+        for: 10m
+        labels: { severity: page }
+        annotations:
+          summary: Checkpoints do not reach the changelog.
+          runbook: docs/runbook.md#rekapcommitsfailing

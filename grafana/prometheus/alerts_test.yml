@@ -201,3 +201,52 @@ tests:
       - { series: 'rekap_lag_records{pipeline="p", instance="w", topic="t", partition="0"}', values: 900-10x30 }
     alert_rule_test:
       - { eval_time: 5m, alertname: RekapRetentionClose, exp_alerts: [] }
+  - name: RekapPartitionsUnowned fires
+    interval: 1m
+    input_series:
+      - { series: 'rekap_partitions_owned{pipeline="p", instance="w"}', values: 2x30 }
+      - { series: 'rekap_partitions{pipeline="p", instance="w"}', values: 4x30 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: RekapPartitionsUnowned
+        exp_alerts:
+          - exp_labels: { pipeline: p, severity: page }
+            exp_annotations:
+              summary: "Some partitions have no worker, so queries fail."
+              runbook: docs/runbook.md#rekappartitionsunowned
+  - name: RekapRestoreSlow fires
+    interval: 1m
+    input_series:
+      - { series: 'rekap_partitions_restoring{pipeline="p", instance="w"}', values: 2x30 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: RekapRestoreSlow
+        exp_alerts:
+          - exp_labels: { instance: w, pipeline: p, severity: ticket }
+            exp_annotations:
+              summary: "A worker has been restoring partitions for a long time."
+              runbook: docs/runbook.md#rekaprestoreslow
+  - name: RekapRebalancing fires
+    interval: 1m
+    input_series:
+      - { series: 'rekap_rebalances_total{pipeline="p", instance="w", event="lost"}', values: 0+1x30 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: RekapRebalancing
+        exp_alerts:
+          - exp_labels: { instance: w, pipeline: p, severity: ticket }
+            exp_annotations:
+              summary: "The consumer group keeps dropping a worker."
+              runbook: docs/runbook.md#rekaprebalancing
+  - name: RekapCommitsFailing fires
+    interval: 1m
+    input_series:
+      - { series: 'rekap_commit_failures_total{pipeline="p", instance="w"}', values: 0+5x30 }
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: RekapCommitsFailing
+        exp_alerts:
+          - exp_labels: { instance: w, pipeline: p, severity: page }
+            exp_annotations:
+              summary: "Checkpoints do not reach the changelog."
+              runbook: docs/runbook.md#rekapcommitsfailing

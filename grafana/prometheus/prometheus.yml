@@ -4,5 +4,6 @@ global:
 rule_files: [alerts.yml]
 scrape_configs:
   - job_name: rekap
+    authorization: { credentials_file: /run/secrets/token }
     static_configs:
       - targets: ["rekap:7420"]

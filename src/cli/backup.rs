@@ -8,7 +8,7 @@ use clap::Args;
 use super::site::Site;
 use super::{Exit, print_lines};
 use crate::store::{Directory, backup};
-use crate::worker::{Order, Outcome, Settings};
+use crate::worker::{Link, Order, Outcome, Settings};
 
 /// Copies the state, and the embedded log, whether or not a worker is running
 #[derive(Args)]
@@ -44,6 +44,12 @@ impl Backup {
         };
         // Without a worker, the copy is made while the directory is still locked.
         take_away(&mut site.order(&Order::Snapshot, Settings::default(), &mut drop, |_, outcome| take_away(outcome))?)?;
+        let mut copy = site.clone();
+        copy.data_dir = Some(self.folder.clone());
+        // A worker has only its own partitions.
+        if copy.stopped_state()?.map_or(Ok(None), |store| Link::of(&store))?.is_some() {
+            copy.download(true).inspect_err(|_| drop(std::fs::remove_dir_all(&self.folder)))?;
+        }
         print_lines(&[format!("backed up to {}", self.folder.display())])
     }
 }

@@ -27,7 +27,7 @@ impl Check {
     pub fn run(self, site: &Site) -> Result<Exit> {
         let pipeline = pipeline_file::read(&self.file)?;
         let mut lines = vec![format!("{} is valid", self.file.display())];
-        if site.worker().is_some() || site.stopped_state()?.is_some() {
+        if site.worker()?.is_some() || site.pipeline().is_some() || site.stopped_state()?.is_some() {
             lines.extend(site.quick_order(&Order::Check { sql: pipeline.sql.clone() })?.lines);
         } else {
             lines.extend(

@@ -5,12 +5,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::Args;
 
+use super::open::Role;
 use super::query::{Format, show};
 use super::site::Site;
 use super::{Exit, print_lines, progress, run};
 use crate::log::Log;
 use crate::pipeline::Pipeline;
-use crate::sql::QueryMemory;
 use crate::time::{self, DAY, Micros, SECOND, Zone};
 use crate::worker::{Question, Settings, Start};
 
@@ -58,7 +58,8 @@ impl Demo {
     pub fn run(self, mut site: Site) -> Result<Exit> {
         let folder = site.data_dir.get_or_insert_with(|| DEFAULT_DIRECTORY.into()).display().to_string();
         site.brokers = Some(String::new());
-        let (pipeline, engine) = (Pipeline::plan(PIPELINE)?, site.engine(Settings::default(), true)?);
+        let pipeline = Pipeline::plan(PIPELINE)?;
+        let engine = site.open(Settings::default(), Some(&pipeline.name))?.engine(Role::Standalone)?;
         let topic = &pipeline.sources[0].topic;
         let is_its_own =
             engine.store.catalog().live.map_or(engine.log.describe(topic)?.is_none(), |live| live.sql == PIPELINE);
@@ -76,10 +77,7 @@ impl Demo {
 
         for (title, sql) in QUESTIONS {
             print_lines(&[format!(" \n-- {title}\n{sql};")])?;
-            show(
-                &engine.answer(&Question::Query { sql: sql.to_owned(), branch: None }, &QueryMemory::unlimited())?,
-                Format::Table,
-            )?;
+            show(&engine.answer(&Question::Query { sql: sql.to_owned(), branch: None }, &|| false)?, Format::Table)?;
         }
         let program = std::env::args().next().unwrap_or_default();
         print_lines(&[format!(

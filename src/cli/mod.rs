@@ -6,6 +6,8 @@ mod consume;
 mod demo;
 mod diff;
 mod drop;
+mod listen;
+mod open;
 mod pipeline_file;
 mod process;
 mod produce;
@@ -60,11 +62,12 @@ enum Command {
     Restore(backup::Restore),
 }
 
-/// How a command ended. Bad usage, 2, is the argument parser's.
+/// How a command ended.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Exit {
     Done = 0,
     Failed = 1,
+    BadUsage = 2,
     MetBadRecords = 3,
 }
 

@@ -60,7 +60,6 @@ impl Scope {
             self.resources.settings(),
             &mut |report| progress.report(report),
             |engine, outcome| {
-                site.remember_log()?;
                 if goes_on {
                     outcome.tally += run::until(engine, &engine.survey(false)?)?;
                 }

@@ -1,36 +1,43 @@
 //! `rekap run`.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use super::listen::{Bound, Listen};
+use super::open::Role;
 use super::progress::{self, Progress};
 use super::site::{Resources, Site};
 use super::{Exit, pipeline_file, process};
 use crate::operator::Tally;
 use crate::serve;
-use crate::worker::{Engine, Report, Start};
+use crate::worker::{Engine, Identity, Report, Start};
 
-const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
 /// For queries that are under way when the worker stops.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
 
 /// Starts a worker, which folds the pipeline's topics into its summaries
 #[derive(Args)]
-#[command(after_help = "Example:\n  rekap run shop.sql --brokers localhost:9092")]
+#[command(
+    after_help = "Examples:\n  rekap run shop.sql --brokers kafka:9092\n  rekap run --pipeline shop --brokers kafka:9092 --listen 0.0.0.0:7420 --token-file token"
+)]
 pub struct Run {
-    /// The pipeline file; without one, the pipeline that the data directory has
+    /// The pipeline file; without one, the pipeline that the data directory has, or that --pipeline names
     file: Option<PathBuf>,
     /// Stop once everything that the topics hold now is committed
     #[arg(long)]
     until_end: bool,
-    /// Where to serve metrics, health and queries; port 0 picks one [default: 127.0.0.1:7420, or nowhere with --until-end]
-    #[arg(long, env = "REKAP_LISTEN", value_name = "ADDR")]
-    listen: Option<String>,
+    /// Write nothing to Kafka and join no group: fold every partition here, and keep history only on this disk
+    #[arg(long, env = "REKAP_STANDALONE", conflicts_with = "instance_id")]
+    standalone: bool,
+    /// A name that stays with this worker, so that its partitions wait for it while it restarts
+    #[arg(long, env = "REKAP_INSTANCE_ID", value_name = "ID", value_parser = parse_instance_id)]
+    instance_id: Option<String>,
+    #[command(flatten)]
+    listen: Listen,
     /// Where a pipeline's first run begins: earliest, latest, or the first event from a time on
     #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = parse_start)]
     start: Start,
@@ -52,35 +59,46 @@ fn parse_start(text: &str) -> Result<Start> {
     })
 }
 
+fn parse_instance_id(text: &str) -> Result<String> {
+    crate::log::check_topic_name(text).ok().context("use only letters, digits, dots, hyphens and underscores")?;
+    Ok(text.to_owned())
+}
+
 impl Run {
     pub fn run(self, site: &Site) -> Result<Exit> {
-        let (runtime, started) = (process::catch_signals()?, Instant::now());
+        let (runtime, started, stop) = (process::catch_signals()?, Instant::now(), &process::is_stopping);
         let pipeline = self.file.as_deref().map(pipeline_file::read).transpose()?;
-        let engine = Arc::new(site.engine(self.resources.settings(), pipeline.is_some())?);
-        let address = self.listen.as_deref().or((!self.until_end).then_some(DEFAULT_LISTEN));
-        let bind = |address| {
-            TcpListener::bind(address)
-                .with_context(|| format!("cannot listen on {address}; choose another address with --listen"))
+        let opened = site.open(self.resources.settings(), pipeline.as_ref().map(|pipeline| pipeline.name.as_str()))?;
+        let bound = self.listen.bind(!self.until_end, site.token()?)?;
+        let identity =
+            Identity { instance_id: self.instance_id, url: bound.as_ref().map(|at| at.advertised_url.clone()) };
+        let engine =
+            Arc::new(opened.engine(if self.standalone { Role::Standalone } else { Role::Member(identity) })?);
+        let serve = |Bound { door, local_url, .. }| {
+            serve::start(door, engine.clone(), Arc::new(process::is_stopping), &runtime).map(|()| local_url)
         };
-        let listener = address.map(bind).transpose()?;
-        match &pipeline {
-            Some(pipeline) => engine.adopt(pipeline, &self.start)?,
-            None => drop(engine.store.catalog().edition(None)?),
-        }
-        let ends = engine.survey(self.accept_gap)?;
-        if engine.gaps().is_empty() || site.directory().followed_brokers()?.is_none() {
-            site.remember_log()?;
-        }
+        let url = bound.map(serve).transpose()?;
 
         let mut announcement = None;
-        if let Some(listener) = listener {
-            let url = format!("http://{}", reachable(listener.local_addr()?));
-            serve::start(listener, engine.clone(), Arc::new(process::is_stopping), &runtime)?;
-            announcement = Some(site.directory().announce_worker(&url)?);
-            tracing::info!("following {}, and listening on {url}", engine.log.name());
-        }
-        let tally =
-            if self.until_end { until(&engine, &ends) } else { engine.run(None, &process::is_stopping, &mut |_| {}) };
+        let mut work = || {
+            engine.await_history(stop)?;
+            match &pipeline {
+                Some(pipeline) => engine.adopt(pipeline, &self.start)?,
+                None => ensure!(engine.store.catalog().live.is_some(), site.no_pipeline()),
+            }
+            let ends = engine.survey(self.accept_gap)?;
+            if engine.gaps().is_empty() || site.directory().followed_brokers()?.is_none() {
+                site.remember_log()?;
+            }
+            engine.attend(self.accept_gap, stop, || {
+                if let Some(url) = &url {
+                    announcement = Some(site.directory().announce_worker(url)?);
+                    tracing::info!("following {}, and listening on {url}", engine.log.name());
+                }
+                if self.until_end { until(&engine, &ends) } else { engine.run(None, stop, &mut |_| {}) }
+            })
+        };
+        let tally = work().map_err(advise_on_denial);
         let was_stopped = process::is_stopping();
         process::stop();
         drop(announcement);
@@ -93,16 +111,19 @@ impl Run {
 
 /// Folds up to `ends`, showing progress.
 pub fn until(engine: &Engine, ends: &crate::worker::Ends) -> Result<Tally> {
+    engine.await_partitions(&process::is_stopping)?;
     let (mut progress, (_, total)) = (Progress::new("reading"), engine.tasks().progress(ends, false));
     engine.run(Some(ends), &process::is_stopping, &mut |tasks| {
         progress.report(Report::Progress { done: total.saturating_sub(tasks.progress(ends, false).1), total });
     })
 }
 
-/// Where this machine's own programs find a listener on every address.
-fn reachable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+fn advise_on_denial(error: anyhow::Error) -> anyhow::Error {
+    if !crate::log::is_denial(&error) {
+        return error;
     }
-    address
+    anyhow::anyhow!(
+        "{error:#}.\nA worker needs to read its sources, and all rights on the consumer group that has the pipeline's name \
+         and on the topics and transactional ids that begin with it and `-rekap-`. With only the first, use `run --standalone`"
+    )
 }

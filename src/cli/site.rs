@@ -2,24 +2,18 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 
-use super::process;
 use crate::log::{EmbeddedLog, KafkaLog, Log};
-use crate::query::Answer;
-use crate::serve::Client;
-use crate::sql::QueryMemory;
-use crate::store::{Catalog, Directory, Store};
-use crate::worker::{Budget, Engine, Order, Outcome, Overview, Question, Report, Settings, Tasks};
+use crate::serve::{Caller, Client, Token};
+use crate::store::Directory;
+use crate::worker::{Budget, Settings};
 
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
-/// How long a query of stopped state waits to hear how far the log has come.
-const LOG_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Args, Clone)]
 pub struct Site {
@@ -38,6 +32,36 @@ pub struct Site {
     /// The worker to ask, if not the one in the data directory
     #[arg(long, global = true, env = "REKAP_URL")]
     pub url: Option<String>,
+    /// The pipeline in Kafka, for a data directory that has none yet
+    #[arg(long, global = true, value_name = "NAME")]
+    pub pipeline: Option<Option<String>>,
+    /// The secret that a pipeline's workers and their clients share
+    #[arg(long, global = true, env = "REKAP_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// A file that holds the token, which keeps it out of the list of processes
+    #[arg(long, global = true, env = "REKAP_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The certificates, in PEM form, by which to trust workers that serve TLS [default: the system's]
+    #[arg(long, global = true, env = "REKAP_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+}
+
+pub enum Connection {
+    Embedded(Arc<EmbeddedLog>),
+    Kafka(Arc<KafkaLog>),
+}
+
+impl Connection {
+    pub fn log(&self) -> Arc<dyn Log> {
+        match self {
+            Connection::Embedded(log) => log.clone(),
+            Connection::Kafka(log) => log.clone(),
+        }
+    }
+}
+
+fn read(path: &PathBuf) -> Result<String> {
+    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// What a worker or a replay may use. A replay that a running worker does uses the worker's.
@@ -72,14 +96,29 @@ impl Site {
         Directory::new(self.data_dir.clone().unwrap_or_else(|| "rekap-data".into()))
     }
 
-    pub fn worker(&self) -> Option<Client> {
-        self.url.clone().or_else(|| self.directory().worker_url()).map(|url| Client::new(&url))
+    pub fn pipeline(&self) -> Option<&str> {
+        self.pipeline.as_ref()?.as_deref()
+    }
+
+    pub fn token(&self) -> Result<Option<Token>> {
+        let text = self.token_file.as_ref().map(read).transpose()?.or(self.token.clone());
+        text.as_deref().map(Token::new).transpose()
+    }
+
+    pub fn caller(&self) -> Result<Caller> {
+        Caller::new(self.token()?, self.tls_ca.as_deref())
+    }
+
+    pub fn worker(&self) -> Result<Option<Client>> {
+        self.url
+            .clone()
+            .or_else(|| self.directory().worker_url())
+            .map(|url| Ok(self.caller()?.client(&url)))
+            .transpose()
     }
 
     /// Those of the file first, so that `-X` wins.
     fn kafka_settings(&self) -> Result<Vec<(String, String)>> {
-        let read =
-            |path: &PathBuf| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
         let file = self.kafka_config.as_ref().map(read).transpose()?.unwrap_or_default();
         let lines = file
             .trim_start_matches('\u{feff}')
@@ -106,14 +145,18 @@ impl Site {
     }
 
     pub fn log(&self) -> Result<Arc<dyn Log>> {
-        Ok(match self.brokers()?.as_str() {
-            "" => Arc::new(EmbeddedLog::new(self.directory().embedded_log())),
-            brokers => Arc::new(KafkaLog::new(brokers, self.kafka_settings()?)?),
+        Ok(self.connect_to(&self.brokers()?)?.log())
+    }
+
+    pub fn connect_to(&self, brokers: &str) -> Result<Connection> {
+        Ok(match brokers {
+            "" => Connection::Embedded(Arc::new(EmbeddedLog::new(self.directory().embedded_log()))),
+            brokers => Connection::Kafka(Arc::new(KafkaLog::new(brokers, self.kafka_settings()?)?)),
         })
     }
 
     /// The log, which must be of the kind that the state was built from.
-    fn followed_log(&self) -> Result<Arc<dyn Log>> {
+    pub fn followed_log(&self) -> Result<Connection> {
         let (directory, brokers) = (self.directory(), self.brokers()?);
         if let Some(followed) =
             directory.followed_brokers()?.filter(|followed| followed.is_empty() != brokers.is_empty())
@@ -125,94 +168,10 @@ impl Site {
             };
             anyhow::bail!("{} follows {log}; {advice}, or give another --data-dir", directory.path().display());
         }
-        self.log()
+        self.connect_to(&brokers)
     }
 
     pub fn remember_log(&self) -> Result<()> {
         self.directory().follow(&self.brokers()?)
-    }
-
-    /// Locks the data directory. Only with `may_create` need there be no pipeline in it yet.
-    pub fn engine(&self, settings: Settings, may_create: bool) -> Result<Engine> {
-        if !may_create && !self.directory().has_state()? {
-            return Err(self.no_pipeline());
-        }
-        let log = self.followed_log()?;
-        Engine::new(Store::open(&self.directory(), settings.budget.store())?, log, settings)
-    }
-
-    fn no_pipeline(&self) -> anyhow::Error {
-        let error = Catalog::default().edition(None).map(|_| ()).expect_err("an empty catalog has no edition");
-        error.context(self.directory().path().display().to_string())
-    }
-
-    /// The state as of its last checkpoint, if it has a pipeline.
-    pub fn stopped_state(&self) -> Result<Option<Store>> {
-        Ok(Store::open_to_read(&self.directory())?.filter(|store| store.catalog().live.is_some()))
-    }
-
-    /// Reads from the worker, or else from stopped state.
-    fn read<T>(&self, of_worker: impl Fn(&Client) -> Result<T>, of_state: impl Fn(&Tasks) -> Result<T>) -> Result<T> {
-        if let Some(worker) = self.worker() {
-            // A worker that has just stopped has left its state to be read.
-            let reply = of_worker(&worker);
-            if reply.is_ok() || self.worker().is_some() {
-                return reply;
-            }
-        }
-        let tasks = Tasks::stored(Arc::new(self.stopped_state()?.ok_or_else(|| self.no_pipeline())?))?;
-        let log_error = self.compare_with_log(&tasks).err();
-        *tasks.log_error.lock() = log_error.map(|error| format!("{error:#}"));
-        of_state(&tasks)
-    }
-
-    pub fn ask(&self, question: &Question) -> Result<Answer> {
-        self.read(|worker| worker.ask(question), |tasks| question.answer(tasks, &QueryMemory::unlimited()))
-    }
-
-    pub fn overview(&self) -> Result<Overview> {
-        self.read(Client::overview, Tasks::overview)
-    }
-
-    /// Tells the tasks how far the log has come since they stopped.
-    fn compare_with_log(&self, tasks: &Tasks) -> Result<()> {
-        let (log, topics, (sender, described)) = (self.followed_log()?, tasks.topics(), mpsc::channel());
-        let silence = format!("{} does not answer", log.name());
-        std::thread::spawn(move || topics.iter().try_for_each(|topic| sender.send(log.describe(topic)).map_err(drop)));
-        for name in tasks.topics() {
-            let topic = described.recv_timeout(LOG_WAIT).map_err(|_| anyhow!(silence.clone()))??;
-            tasks.survey(&name, &topic.with_context(|| format!("the topic {name} is gone"))?)?;
-        }
-        Ok(())
-    }
-
-    /// Has the worker do it, or else does it here. Afterwards `then` gets the engine, if it was here.
-    pub fn order(
-        &self,
-        order: &Order,
-        settings: Settings,
-        report: &mut dyn FnMut(Report),
-        then: impl FnOnce(&Engine, &mut Outcome) -> Result<()>,
-    ) -> Result<Outcome> {
-        if let Some(worker) = self.worker() {
-            return worker.order(order, report);
-        }
-        let _signals = process::catch_signals()?;
-        let engine = match order {
-            Order::Check { .. } | Order::Drop { confirmed: false, .. } => {
-                Engine::new(self.stopped_state()?.ok_or_else(|| self.no_pipeline())?, self.followed_log()?, settings)?
-            }
-            _ => self.engine(settings, matches!(order, Order::Replay(replay) if replay.sql.is_some()))?,
-        };
-        let outcome = engine
-            .execute(order, &process::is_stopping, report)
-            .and_then(|mut outcome| then(&engine, &mut outcome).map(|()| outcome));
-        let closed = engine.store.close();
-        outcome.and_then(|outcome| closed.map(|()| outcome))
-    }
-
-    /// An order that reads no records.
-    pub fn quick_order(&self, order: &Order) -> Result<Outcome> {
-        self.order(order, Settings::default(), &mut drop, |_, _| Ok(()))
     }
 }

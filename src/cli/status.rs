@@ -14,7 +14,7 @@ use super::site::Site;
 use super::{Exit, print};
 use crate::format::output::{self, printable};
 use crate::query::{PartitionStatus, SummaryStatus};
-use crate::worker::{Overview, RecentReject};
+use crate::worker::{Overview, RecentReject, WorkerStatus};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Of more partitions, only the worst are listed.
@@ -58,6 +58,7 @@ fn write_text(overview: Overview, text: &mut Vec<u8>) -> Result<()> {
     let lag: i64 = status.partitions.iter().map(|at| at.lag_records).sum();
     let stalled: Vec<_> = status.partitions.iter().filter_map(|at| at.stalled.as_ref()).collect();
     let reading = match (stalled.len(), lag) {
+        _ if overview.missing_partitions > 0 => format!("{} PARTITIONS CANNOT BE ASKED", overview.missing_partitions),
         (0, _) if status.log_error.is_some() => "the LOG IS UNREACHABLE, so the lag is unknown".to_owned(),
         (0, 0) => "caught up".to_owned(),
         (0, lag) => format!("{} records behind", HumanCount(lag as u64)),
@@ -69,7 +70,7 @@ fn write_text(overview: Overview, text: &mut Vec<u8>) -> Result<()> {
         if is_worker_running { "running" } else { "no worker is running" }
     )];
     lines.extend(overview.resident_bytes.zip(overview.budget_bytes).map(|(resident, budget)| {
-        let age = status.partitions.iter().map(|at| at.checkpoint_age_seconds).fold(0.0, f64::max);
+        let age = status.checkpoint_age_seconds();
         format!("memory {} of {}; checkpointed within {age:.0} s", ByteSize(resident), ByteSize(budget))
     }));
     lines.extend(status.log_error.iter().chain(&overview.faults).map(|fault| format!("fault: {fault}")));
@@ -91,6 +92,19 @@ fn write_text(overview: Overview, text: &mut Vec<u8>) -> Result<()> {
             .then(|| "a replay is unfinished; if it was interrupted, the same command resumes it".to_owned()),
     );
     lines.iter().for_each(|line| text.extend(format!("{}\n", printable(line)).bytes()));
+
+    let worker = |worker: &WorkerStatus| {
+        let memory = format!("{} of {}", ByteSize(worker.resident_bytes.unwrap_or(0)), ByteSize(worker.budget_bytes));
+        let own = status.partitions.iter().filter(|at| at.worker == worker.url);
+        let lag: i64 = own.map(|at| at.lag_records).sum();
+        Some([worker.url.clone()?, worker.partitions.to_string(), lag.to_string(), memory])
+    };
+    write_table(
+        "Workers",
+        ["worker", "partitions", "lag", "memory"],
+        overview.workers.iter().filter_map(worker),
+        text,
+    )?;
 
     let mut title = "Partitions".to_owned();
     if status.partitions.len() > LISTED_PARTITIONS {

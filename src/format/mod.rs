@@ -1,6 +1,7 @@
 //! Bytes to Arrow and back: records, users' files, and printed answers.
 
 pub mod csv_input;
+pub mod ipc;
 mod json;
 mod number;
 pub mod output;

@@ -9,14 +9,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 pub use embedded::EmbeddedLog;
-pub use kafka::{KafkaLog, partition_for_key};
+pub use kafka::{Appender, Commits, Group, KafkaLog, Rebalance, Transactor, is_denial, partition_for_key};
 pub use records::{Record, Records};
+use serde::{Deserialize, Serialize};
 
 /// The largest key and value that Rekap appends. Kafka's own limit is usually lower.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
 pub const MAX_PARTITIONS: i32 = 4096;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// A topic and a partition.
+pub type Place = (String, i32);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topic {
     /// Differs between topics of one name: one made anew, or one on another cluster.
     pub id: String,

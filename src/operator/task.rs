@@ -178,15 +178,18 @@ impl Task {
         self.stalled = None;
     }
 
-    /// Commits what has changed, and with `evict` frees the cells' memory. Returns the bytes written.
-    pub fn checkpoint(&mut self, now: Micros, evict: bool, store: &Store) -> Result<usize> {
+    /// What has changed since the last checkpoint. Nothing may be folded until it has been stored.
+    pub fn changes(&mut self, now: Micros, store: &Store) -> Result<Checkpoint> {
         self.folds_mut().for_each(|fold| fold.advance(0..0, now));
         let mut checkpoint = Checkpoint::default();
         self.folds().try_for_each(|fold| fold.add_changes(&mut checkpoint, store))?;
-        store.commit(&checkpoint)?;
+        Ok(checkpoint)
+    }
+
+    /// Its changes have been stored. With `evict` it frees the cells' memory.
+    pub fn mark_saved(&mut self, now: Micros, evict: bool) {
         self.folds_mut().for_each(|fold| fold.mark_saved(evict));
         self.checkpointed_at = Some(now);
-        Ok(checkpoint.bytes())
     }
 
     pub fn memory_bytes(&self) -> usize {

@@ -24,7 +24,7 @@ pub struct View<'a> {
 
 impl Builds {
     pub fn plan(catalog: Catalog) -> Result<Builds> {
-        let all_builds = || catalog.builds.iter().chain(catalog.staged.iter().flat_map(|staged| &staged.builds));
+        let all_builds = || catalog.builds.iter();
         let mut pipelines = HashMap::new();
         for sql in catalog.in_use().map(|edition| &edition.sql).chain(all_builds().map(|(_, build)| &build.sql)) {
             if !pipelines.contains_key(sql) {
@@ -41,6 +41,11 @@ impl Builds {
         };
         let summaries = all_builds().map(summary).collect::<Result<_>>()?;
         Ok(Builds { catalog, pipelines, summaries })
+    }
+
+    /// For tasks that no query sees.
+    pub fn unplanned(catalog: Catalog) -> Builds {
+        Builds { catalog, pipelines: HashMap::new(), summaries: BTreeMap::new() }
     }
 
     pub fn view(&self, branch: Option<&str>) -> Result<View<'_>> {

@@ -12,6 +12,7 @@ use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::kernels::cmp::not_distinct;
 use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::logical_expr::{Expr, col};
+use serde::{Deserialize, Serialize};
 
 use super::constancy;
 use crate::operator::Fold;
@@ -42,7 +43,7 @@ pub enum Fit {
 }
 
 /// Times that a build cannot answer for.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Uncovered {
     pub times: Range<Micros>,
     /// The finest level that holds them, which is too coarse; `None` if all have expired.

@@ -7,6 +7,7 @@ mod matching;
 mod metric;
 mod notices;
 mod partial;
+mod recipe;
 mod refusal;
 mod rewrite;
 mod seam;
@@ -24,6 +25,9 @@ use datafusion::arrow::datatypes::{FieldRef, Fields, Schema};
 use datafusion::sql::sqlparser::ast::Query;
 pub use metric::metric_problems;
 pub use partial::{Partial, Reading, partial};
+pub use recipe::Recipe;
+pub use rewrite::in_parallel;
+use serde::{Deserialize, Serialize};
 pub use status::{PartitionStatus, Status, SummaryStatus};
 pub use system::rejects;
 
@@ -31,17 +35,22 @@ use crate::operator::Reject;
 use crate::pipeline::Pipeline;
 use crate::sql::{self, Planner, QueryMemory, syntax};
 use crate::store::BuildId;
-use crate::time::Zone;
+use crate::time::{Micros, Zone};
 
 /// Where cells come from. A query needs exactly one partial result from each partition.
 pub trait CellSource: Sync {
     fn builds(&self) -> &Builds;
 
-    fn partitions(&self, topic: &str) -> Vec<i32>;
+    /// By partition.
+    fn partials(
+        &self,
+        reading: &Reading,
+        recipe: Recipe,
+        memory: &QueryMemory,
+    ) -> Result<Vec<Result<Partial, Uncovered>>>;
 
-    fn partial(&self, partition: i32, reading: &Reading, memory: &QueryMemory) -> Result<Result<Partial, Uncovered>>;
-
-    fn rejects(&self, index: BuildId, partition: i32) -> Result<Vec<Reject>>;
+    /// By partition.
+    fn rejects(&self, index: BuildId) -> Result<Vec<Vec<Reject>>>;
 
     fn status(&self) -> Result<Status>;
 
@@ -55,15 +64,24 @@ pub struct Answer {
     pub notices: Vec<String>,
 }
 
-/// Answers from the live pipeline, or from a branch.
-pub fn answer(query: Query, branch: Option<&str>, cells: &dyn CellSource, memory: Arc<QueryMemory>) -> Result<Answer> {
+/// A query, with all else that its plan depends on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Statement {
+    pub sql: String,
+    /// Or else it asks the live pipeline.
+    pub branch: Option<String>,
+    pub now: Micros,
+}
+
+pub fn answer(statement: &Statement, cells: &dyn CellSource, memory: Arc<QueryMemory>) -> Result<Answer> {
     let explain = |error| anyhow!(sql::message(&error));
-    let view = cells.builds().view(branch)?;
+    let (query, view) = (syntax::parse_query(&statement.sql)?, cells.builds().view(statement.branch.as_deref())?);
     let mut planner = planner_for(&query, view.pipeline, memory.clone())?;
+    planner.set_now(statement.now);
     system::add_tables(&mut planner, &syntax::table_names(&query), Some((&view, cells)))?;
     let names = syntax::written_names(&query);
     let plan = planner.plan(query).map_err(explain)?;
-    let (plan, mut notices) = rewrite::onto_summaries(plan, &view, cells, &memory)?;
+    let (plan, mut notices) = rewrite::onto_summaries(plan, statement, &view, cells, &memory)?;
     notices.extend(cells.log_error().map(|error| format!("the answer may lag: {error}")));
     let rows = planner.run(&plan).map_err(explain)?;
     Ok(Answer { rows: rename(&rows, names)?, notices })

@@ -14,6 +14,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt32Typ
 use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::logical_expr::Expr;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::Uncovered;
 use super::cover::{TIME_COLUMN, TimeRules};
@@ -88,7 +89,9 @@ pub struct Reading<'a> {
     pub measures: Vec<usize>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Partial {
+    #[serde(with = "crate::format::ipc")]
     pub rows: RecordBatch,
     /// What the rows cover.
     pub progress: Progress,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::{MemTable, provider_as_source};
@@ -14,18 +14,21 @@ use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder,
 use super::matching::Match;
 use super::partial::Program;
 use super::seam::{Splice, Splicer};
-use super::{CellSource, Partial, Uncovered, View, notices, refusal};
+use super::{CellSource, Partial, Reading, Recipe, Statement, Uncovered, View, notices, recipe, refusal};
 use crate::pipeline::Summary;
 use crate::sql::{self, Aggregation, QueryMemory};
 use crate::store::BuildId;
 
 pub fn onto_summaries(
     plan: LogicalPlan,
+    statement: &Statement,
     view: &View,
     cells: &dyn CellSource,
     memory: &QueryMemory,
 ) -> Result<(LogicalPlan, Vec<String>)> {
-    let mut rewriter = Rewriter { view, cells, memory, notices: Vec::new() };
+    let aggregates = recipe::aggregates(&plan)?.into_iter().map(|(aggregate, _)| aggregate).collect();
+    let (mut rewriter, mut failure) =
+        (Rewriter { statement, aggregates, view, cells, memory, notices: Vec::new() }, None);
     let rewritten = plan.transform_down_with_subqueries(|plan| {
         let replacement = match (&plan, sql::source_name(&plan)) {
             (LogicalPlan::Aggregate(aggregate), _) => {
@@ -34,16 +37,21 @@ pub fn onto_summaries(
             (_, Some(name)) => view.pipeline.source(name).map(|source| Err(refusal::of_events(source))),
             _ => None,
         };
-        let replacement = replacement.transpose().map_err(|error| DataFusionError::Execution(format!("{error:#}")))?;
+        let replacement = replacement.transpose().map_err(|error| {
+            failure = Some(error);
+            DataFusionError::Execution(String::new())
+        })?;
         Ok(replacement.map_or(Transformed::no(plan), Transformed::yes))
     });
     match rewritten {
         Ok(rewritten) => Ok((rewritten.data, rewriter.notices)),
-        Err(error) => bail!(error.find_root().message().into_owned()),
+        Err(error) => Err(failure.unwrap_or_else(|| anyhow!(sql::message(&error)))),
     }
 }
 
 struct Rewriter<'a> {
+    statement: &'a Statement,
+    aggregates: Vec<Aggregate>,
     view: &'a View<'a>,
     cells: &'a dyn CellSource,
     memory: &'a QueryMemory,
@@ -68,13 +76,17 @@ impl Rewriter<'_> {
             let build = self.view.edition.builds[&summary.name];
             // An earlier build keeps folding, so it may answer alone where no splice fits, or the later has holes.
             let earlier = self.view.builds.catalog.builds[&build].earlier.iter();
-            let earlier =
-                earlier.filter_map(|&earlier| Some((earlier, Arc::new(self.view.builds.summary(earlier).on(source)?))));
+            let earlier = earlier.filter_map(|&earlier| Some((earlier, self.view.summary_on(earlier, source)?)));
             let mut candidates: Vec<_> = [(build, summary.clone())].into_iter().chain(earlier).collect();
             candidates.sort_by_key(|(build, _)| !self.view.builds.catalog.builds[build].holes.is_empty());
             for (build, summary) in candidates {
                 let Ok(matched) = Match::new(aggregation, aggregate, &summary) else { continue };
-                match self.read(build, &summary, &matched)? {
+                let position = self
+                    .aggregates
+                    .iter()
+                    .position(|known| known == aggregate)
+                    .context("this is a bug: an aggregate is not in its plan")?;
+                match self.read(position, build, &summary, &matched)? {
                     Ok(partials) => return Ok(plan_over(partials, matched, aggregate)?),
                     Err(obstacle) => obstacles.push(obstacle),
                 }
@@ -87,10 +99,16 @@ impl Rewriter<'_> {
     }
 
     /// The partial results, or why this build cannot give them.
-    fn read(&mut self, build: BuildId, summary: &Summary, matched: &Match) -> Result<Result<Vec<RecordBatch>, String>> {
+    fn read(
+        &mut self,
+        aggregate: usize,
+        build: BuildId,
+        summary: &Summary,
+        matched: &Match,
+    ) -> Result<Result<Vec<RecordBatch>, String>> {
         let (program, mut obstacle) = (Program::new(matched)?, None);
         for splice in (Splicer { view: self.view, matched, program: &program }).splices(build)? {
-            match self.gather(&splice)? {
+            match self.gather(&splice, |reading| Recipe::new(self.statement, aggregate, (build, matched), reading))? {
                 Ok(partials) => {
                     for notice in notices::of(&splice, &partials, &self.view.builds.catalog)? {
                         if !self.notices.contains(&notice) {
@@ -106,17 +124,21 @@ impl Rewriter<'_> {
     }
 
     /// For each reading, the partial result of each partition, in order.
-    fn gather(&self, splice: &Splice) -> Result<Result<Vec<Vec<Partial>>, String>> {
+    fn gather(
+        &self,
+        splice: &Splice,
+        recipe: impl Fn(&Reading) -> Recipe,
+    ) -> Result<Result<Vec<Vec<Partial>>, String>> {
         let mut gathered = Vec::new();
         for reading in splice {
             let topic = &reading.summary.source.topic;
-            let partitions = self.cells.partitions(topic);
-            if partitions.is_empty() {
+            let results = self.cells.partials(reading, recipe(reading), self.memory)?;
+            if results.is_empty() {
                 bail!("topic {topic} has not been read yet; start a worker with `rekap run`");
             }
             let (mut partials, mut uncovered) = (Vec::new(), Vec::<Uncovered>::new());
-            for result in in_parallel(&partitions, |&partition| self.cells.partial(partition, reading, self.memory)) {
-                match result? {
+            for result in results {
+                match result {
                     Ok(partial) => partials.push(partial),
                     Err(times) => uncovered.push(times),
                 }
@@ -131,7 +153,7 @@ impl Rewriter<'_> {
 }
 
 /// The results are in the order of `items`.
-fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let take_turns = || {
         std::iter::from_fn(|| Some(next.fetch_add(1, Relaxed)))

@@ -30,6 +30,8 @@ pub struct PartitionStatus {
     pub memory_bytes: u64,
     /// The gap that has stopped it.
     pub stalled: Option<String>,
+    /// In a cluster, the address of the worker that has it.
+    pub worker: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -46,6 +48,13 @@ pub struct SummaryStatus {
     pub covers_to: Option<String>,
     pub seam: Option<String>,
     pub stored_bytes: u64,
+}
+
+impl Status {
+    /// Since the least recent partition was last committed.
+    pub fn checkpoint_age_seconds(&self) -> f64 {
+        self.partitions.iter().map(|at| at.checkpoint_age_seconds).fold(0.0, f64::max)
+    }
 }
 
 impl PartitionStatus {

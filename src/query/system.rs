@@ -44,13 +44,8 @@ pub fn add_tables(planner: &mut Planner, names: &[String], state: Option<(&View,
 pub fn rejects(view: &View, cells: &dyn CellSource) -> Result<Vec<(String, i32, Reject)>> {
     let mut rows = Vec::new();
     for source in &view.pipeline.sources {
-        for partition in cells.partitions(&source.topic) {
-            rows.extend(
-                cells
-                    .rejects(view.index(source), partition)?
-                    .into_iter()
-                    .map(|reject| (source.topic.clone(), partition, reject)),
-            );
+        for (partition, rejects) in (0..).zip(cells.rejects(view.index(source))?) {
+            rows.extend(rejects.into_iter().map(|reject| (source.topic.clone(), partition, reject)));
         }
     }
     Ok(rows)
@@ -77,6 +72,7 @@ fn partitions_table(rows: &[PartitionStatus]) -> Result<RecordBatch> {
         "lag_records": Int64Array = Some(row.lag_records),
         "lag_seconds": Float64Array = row.lag_seconds,
         "stalled": StringArray = row.stalled.as_ref(),
+        "worker": StringArray = row.worker.as_ref(),
     })?)
 }
 

@@ -1,40 +1,92 @@
 //! Asking and commanding a running worker.
 
 use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
+use ureq::http::StatusCode;
 
-use super::wire::{self, Message};
+use super::wire::{self, Frame, Message};
+use super::{Token, tls};
 use crate::query::Answer;
-use crate::worker::{Order, Outcome, Overview, Question, Report};
+use crate::worker::{Advance, Order, Outcome, Overview, Peers, Question, Report, SILENCE, Unsettled};
 
 /// Queries and orders may take any time, but a worker that cannot tell its status is hung.
-const STATUS_WAIT: Duration = Duration::from_secs(10);
+const STATUS_WAIT: Duration = Duration::from_secs(20);
+
+/// What it takes to call any of a pipeline's workers.
+#[derive(Clone)]
+pub struct Caller {
+    agent: ureq::Agent,
+    token: Option<Token>,
+}
 
 pub struct Client {
+    caller: Caller,
     url: String,
 }
 
-impl Client {
-    pub fn new(url: &str) -> Client {
-        let scheme = if url.contains("://") { "" } else { "http://" };
-        Client { url: format!("{scheme}{}", url.trim_end_matches('/')) }
+/// The worker is there, and has said no.
+#[derive(Debug)]
+struct Refusal(String);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Caller {
+    pub fn new(token: Option<Token>, authorities: Option<&Path>) -> Result<Caller> {
+        let config = ureq::config::Config::builder().proxy(None).max_redirects(0).http_status_as_error(false);
+        let config = config.timeout_connect(Some(SILENCE)).tls_config(tls::client(authorities)?);
+        Ok(Caller { agent: config.build().new_agent(), token })
     }
 
+    pub fn client(&self, url: &str) -> Client {
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        Client { caller: self.clone(), url: format!("{scheme}{}", url.trim_end_matches('/')) }
+    }
+}
+
+impl Peers for Caller {
+    fn send(&self, url: &str, request: &[u8], is_wanted: &mut dyn FnMut(Advance) -> bool) -> Result<Vec<u8>> {
+        let unsettled = |error: anyhow::Error| {
+            if error.is::<Refusal>() { error } else { anyhow!(Unsettled(format!("{error:#}"))) }
+        };
+        let reply = self.client(url).post(wire::ERRAND_PATH, wire::BYTES, request, Some(SILENCE));
+        let mut reply = reply.map_err(unsettled)?;
+        loop {
+            let frame = Frame::read(&mut reply).with_context(|| format!("the worker at {url} went away"));
+            match frame.map_err(unsettled)? {
+                Frame::Busy(advance) => ensure!(is_wanted(advance), "it was interrupted"),
+                Frame::Done(bytes) => {
+                    // Only a connection that has been read to its end is used again.
+                    drop(reply.read(&mut [0]));
+                    return Ok(bytes);
+                }
+                Frame::Unsettled(unsettled) => bail!(unsettled),
+                Frame::Failed(message) => bail!(message),
+            }
+        }
+    }
+}
+
+impl Client {
     pub fn ask(&self, question: &Question) -> Result<Answer> {
-        wire::read_answer(self.post(wire::QUESTION_PATH, question, None)?)
+        wire::read_answer(self.post_json(wire::QUESTION_PATH, question, None)?)
             .with_context(|| format!("cannot read the answer from {}", self.url))
     }
 
     pub fn overview(&self) -> Result<Overview> {
-        let reply = BufReader::new(self.post(wire::STATUS_PATH, &(), Some(STATUS_WAIT))?);
-        serde_json::from_reader(reply).with_context(|| format!("cannot read the status from {}", self.url))
+        serde_json::from_reader(self.post_json(wire::STATUS_PATH, &(), Some(STATUS_WAIT))?)
+            .with_context(|| format!("cannot read the status from {}", self.url))
     }
 
     pub fn order(&self, order: &Order, report: &mut dyn FnMut(Report)) -> Result<Outcome> {
-        for line in BufReader::new(self.post(wire::ORDER_PATH, order, None)?).lines().map_while(Result::ok) {
+        for line in self.post_json(wire::ORDER_PATH, order, None)?.lines().map_while(Result::ok) {
             match serde_json::from_str(&line).with_context(|| format!("cannot read the reply from {}", self.url))? {
                 Message::Report(progress) => report(progress),
                 Message::Done(outcome) => return Ok(outcome),
@@ -44,21 +96,25 @@ impl Client {
         bail!("the worker at {} went away before it had finished; run the command again", self.url)
     }
 
-    fn post(&self, path: &str, body: &impl Serialize, wait: Option<Duration>) -> Result<impl Read> {
-        let config = ureq::config::Config::builder().proxy(None).max_redirects(0).http_status_as_error(false);
-        let agent = config.timeout_global(wait).timeout_connect(Some(Duration::from_secs(5))).build().new_agent();
-        let request = agent.post(format!("{}{path}", self.url)).content_type("application/json");
-        let mut reply = request
-            .send(serde_json::to_vec(body)?)
-            .with_context(|| format!("cannot reach the worker at {}", self.url))?;
-        if !reply.status().is_success() {
-            let message = reply.body_mut().read_to_string().unwrap_or_default();
-            bail!(if message.is_empty() {
-                format!("{} answered {}", self.url, reply.status())
-            } else {
-                message.trim_end().to_owned()
-            });
+    fn post_json(&self, path: &str, body: &impl Serialize, wait: Option<Duration>) -> Result<impl BufRead> {
+        self.post(path, "application/json", &serde_json::to_vec(body)?, wait)
+    }
+
+    /// It will `wait` for the reply to begin.
+    fn post(&self, path: &str, kind: &str, body: &[u8], wait: Option<Duration>) -> Result<impl BufRead + use<>> {
+        let mut request = self.caller.agent.post(format!("{}{path}", self.url)).content_type(kind);
+        if let Some(token) = &self.caller.token {
+            request = request.header("authorization", token.as_header());
         }
-        Ok(reply.into_body().into_reader())
+        let request = request.config().timeout_recv_response(wait).build();
+        let mut reply = request.send(body).with_context(|| format!("cannot reach the worker at {}", self.url))?;
+        if reply.status().is_success() {
+            return Ok(BufReader::new(reply.into_body().into_reader()));
+        }
+        match (reply.status(), reply.body_mut().read_to_string().unwrap_or_default().trim_end()) {
+            (status, "") => bail!("{} answered {status}", self.url),
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, why) => bail!(Refusal(format!("{}: {why}", self.url))),
+            (_, why) => bail!(why.to_owned()),
+        }
     }
 }

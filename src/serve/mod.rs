@@ -2,67 +2,78 @@
 
 mod client;
 mod guard;
+pub mod tls;
 mod wire;
 
 use std::convert::Infallible;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use axum::body::Body;
-use axum::extract::State;
+use axum::body::{Body, Bytes};
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
-pub use client::Client;
+use axum_server::accept::NoDelayAcceptor;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+pub use client::{Caller, Client};
+pub use guard::Token;
 use tokio::runtime::Runtime;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::spawn_blocking;
 
-use self::wire::Message;
-use crate::query::CellSource;
-use crate::sql::QueryMemory;
+use self::wire::{Frame, Message};
 use crate::worker::{Engine, Order, Question};
 
 const MAX_QUERIES_AT_ONCE: usize = 8;
+/// One may list every bucket that a replay mends.
+const MAX_ERRAND_BYTES: usize = 256 << 20;
+const BUSY_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A port, and what it takes to come in by it.
+pub struct Door {
+    pub listener: TcpListener,
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub token: Option<Token>,
+}
 
 struct Service {
     engine: Arc<Engine>,
-    query_memory: Arc<QueryMemory>,
     query_turns: Semaphore,
     is_stopping: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 /// Serves on `runtime` until that is shut down.
 pub fn start(
-    listener: TcpListener,
+    door: Door,
     engine: Arc<Engine>,
     is_stopping: Arc<dyn Fn() -> bool + Send + Sync>,
     runtime: &Runtime,
 ) -> Result<()> {
-    // The first look at a task has to wait for it, so it is taken while none is busy.
-    engine.tasks().status()?;
-    let query_memory = QueryMemory::new(engine.settings.budget.queries());
-    let service =
-        Arc::new(Service { engine, query_memory, query_turns: Semaphore::new(MAX_QUERIES_AT_ONCE), is_stopping });
+    let service = Arc::new(Service { engine, query_turns: Semaphore::new(MAX_QUERIES_AT_ONCE), is_stopping });
     let exporter = service.clone();
-    runtime.spawn_blocking(move || exporter.engine.export_metrics(&exporter.query_memory, &*exporter.is_stopping));
+    runtime.spawn_blocking(move || exporter.engine.export_metrics(&*exporter.is_stopping));
     let routes = Router::new()
         .route(wire::QUESTION_PATH, post(question))
         .route(wire::STATUS_PATH, post(status))
         .route(wire::ORDER_PATH, post(order))
-        .route_layer(middleware::from_fn(guard::only_local_programs))
+        .route(wire::ERRAND_PATH, post(errand).layer(DefaultBodyLimit::max(MAX_ERRAND_BYTES)))
         .route("/metrics", get(metrics))
+        .route_layer(middleware::from_fn_with_state(door.token, guard::admit))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
-        .with_state(service);
+        .with_state(service)
+        .into_make_service();
     let _inside = runtime.enter();
-    listener.set_nonblocking(true)?;
-    let listener = axum::serve::ListenerExt::tap_io(tokio::net::TcpListener::from_std(listener)?, |stream| {
-        drop(stream.set_nodelay(true))
-    });
-    runtime.spawn(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).into_future());
+    door.listener.set_nonblocking(true)?;
+    let server = axum_server::from_tcp(door.listener)?.http1_only();
+    match door.tls.map(|config| RustlsAcceptor::new(RustlsConfig::from_config(config))) {
+        Some(tls) => runtime.spawn(server.acceptor(tls.acceptor(NoDelayAcceptor)).serve(routes)),
+        None => runtime.spawn(server.acceptor(NoDelayAcceptor).serve(routes)),
+    };
     Ok(())
 }
 
@@ -87,6 +98,7 @@ async fn metrics(State(service): State<Arc<Service>>) -> Response {
 async fn ready(State(service): State<Arc<Service>>) -> Response {
     respond(StatusCode::SERVICE_UNAVAILABLE, move || {
         anyhow::ensure!(!(service.is_stopping)(), "stopping");
+        anyhow::ensure!(service.engine.is_ready(), "joining its group, or restoring partitions");
         Ok("ready\n")
     })
     .await
@@ -99,7 +111,7 @@ async fn status(State(service): State<Arc<Service>>, Json(()): Json<()>) -> Resp
 async fn question(State(service): State<Arc<Service>>, Json(question): Json<Question>) -> Response {
     let (_turn, service) = (service.query_turns.acquire().await, service.clone());
     respond(StatusCode::BAD_REQUEST, move || {
-        let answer = service.engine.answer(&question, &service.query_memory)?;
+        let answer = service.engine.answer(&question, &*service.is_stopping)?;
         Ok(([(header::CONTENT_TYPE, wire::ARROW_STREAM)], wire::write_answer(answer)?))
     })
     .await
@@ -120,4 +132,25 @@ async fn order(State(service): State<Arc<Service>>, Json(order): Json<Order>) ->
         outbox.poll_recv(context).map(|message| message.map(line))
     }))
     .into_response()
+}
+
+/// Replies often that it is busy, so that its caller can tell it from a hung worker. It stops if that goes away.
+async fn errand(State(service): State<Arc<Service>>, request: Bytes) -> Response {
+    let (advances, advance) = watch::channel((0, 0));
+    let work = spawn_blocking(move || {
+        let stop = || advances.is_closed();
+        match service.engine.run_errand(&request, &stop, &mut |advance| _ = advances.send_replace(advance)) {
+            Ok(reply) => Frame::Done(reply),
+            Err(error) => error.downcast().map_or_else(|error| Frame::Failed(format!("{error:#}")), Frame::Unsettled),
+        }
+    });
+    let frames = futures::stream::unfold(Some((work, advance)), async |state| {
+        let (mut work, advance) = state?;
+        let (frame, state) = match tokio::time::timeout(BUSY_INTERVAL, &mut work).await {
+            Ok(ended) => (ended.unwrap_or_else(|_| Frame::Failed("this is a bug: a worker failed".to_owned())), None),
+            Err(_) => (Frame::Busy(*advance.clone().borrow()), Some((work, advance))),
+        };
+        Some((Ok::<_, Infallible>(frame.to_bytes()), state))
+    });
+    Body::from_stream(frames).into_response()
 }

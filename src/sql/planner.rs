@@ -29,7 +29,7 @@ use datafusion::sql::sqlparser::ast;
 use super::checked::CheckedArithmetic;
 use super::harmonise::Harmonise;
 use super::{QueryMemory, aggregate, syntax, timestamp_type};
-use crate::time::Zone;
+use crate::time::{Micros, Zone};
 
 struct Functions {
     scalar: HashMap<String, Arc<ScalarUDF>>,
@@ -99,6 +99,10 @@ impl Planner {
             .build();
         state.mark_start_execution();
         Ok(Planner { zone, state, memory, tables: Vec::new() })
+    }
+
+    pub fn set_now(&mut self, now: Micros) {
+        self.state.execution_props_mut().query_execution_start_time = chrono::DateTime::from_timestamp_micros(now);
     }
 
     pub fn add_table(&mut self, name: TableReference, table: Arc<dyn TableSource>) {

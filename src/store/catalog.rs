@@ -1,11 +1,13 @@
 //! The catalog: the pipeline, its branches and its builds. It changes only by applying commands in order.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Range, RangeFrom};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use std::ops::Range;
+use xxhash_rust::xxh3::xxh3_64;
 
+use crate::codec;
 use crate::time::Micros;
 
 pub type BuildId = u32;
@@ -20,8 +22,15 @@ pub struct Catalog {
     pub previous: Vec<Edition>,
     pub branches: BTreeMap<String, Edition>,
     pub staged: Option<Staged>,
-    /// Builds whose cells may be deleted.
-    pub discarded: Vec<BuildId>,
+    /// Where the first run's builds begin.
+    pub origins: BTreeMap<BuildId, Origin>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Origin {
+    pub topic_id: String,
+    /// By partition.
+    pub offsets: Vec<i64>,
 }
 
 /// One computation of a summary, or of a source's index.
@@ -62,8 +71,13 @@ pub struct Staged {
     pub builds: BTreeMap<BuildId, Build>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub enum Command {
+    /// A pipeline's first run.
+    Begin {
+        sql: String,
+        builds: Vec<(Build, Origin)>,
+    },
     /// Mints empty builds, with rising ids, and discards any that were staged before.
     Stage {
         purpose: String,
@@ -89,8 +103,6 @@ pub enum Command {
         branch: Option<String>,
         builds: BTreeSet<BuildId>,
     },
-    /// The discarded builds' cells are gone.
-    Swept,
 }
 
 impl Catalog {
@@ -126,17 +138,49 @@ impl Catalog {
         self.live.iter().chain(self.branches.values())
     }
 
+    /// The finished builds and the staged ones.
+    pub fn all_builds(&self) -> impl Iterator<Item = (&BuildId, &Build)> {
+        self.builds.iter().chain(self.staged.iter().flat_map(|staged| &staged.builds))
+    }
+
+    pub fn topics(&self) -> BTreeSet<String> {
+        self.all_builds().map(|(_, build)| build.topic.clone()).collect()
+    }
+
+    /// Whether the build has been discarded, so that its cells may be deleted.
+    pub fn has_forgotten(&self, build: BuildId) -> bool {
+        let is_staged = self.staged.as_ref().is_some_and(|staged| staged.builds.contains_key(&build));
+        build <= self.last_build && !self.builds.contains_key(&build) && !is_staged
+    }
+
+    /// Differs between catalogs that fold or answer differently. It is never stored.
+    pub fn fingerprint(&self) -> u64 {
+        xxh3_64(&codec::to_bytes(&(&self.builds, &self.live, &self.previous, &self.branches)))
+    }
+
+    fn mint(&mut self, count: usize) -> RangeFrom<BuildId> {
+        self.last_build += count as BuildId;
+        self.last_build + 1 - count as BuildId..
+    }
+
     pub fn apply(&mut self, command: Command) -> Result<()> {
         match command {
+            Command::Begin { sql, builds } => {
+                ensure!(self.live.is_none(), "the pipeline has begun already");
+                let mut edition = Edition { sql, ..Edition::default() };
+                for (id, (build, origin)) in self.mint(builds.len()).zip(builds) {
+                    edition.builds.insert(build.name.clone(), id);
+                    self.builds.insert(id, build);
+                    self.origins.insert(id, origin);
+                }
+                (self.live, self.staged) = (Some(edition), None);
+            }
             Command::Stage { purpose, builds } => {
-                self.discarded.extend(self.staged.take().into_iter().flat_map(|staged| staged.builds.into_keys()));
-                let first = self.last_build + 1;
-                self.last_build += builds.len() as BuildId;
-                self.staged = Some(Staged { purpose, builds: (first..).zip(builds).collect() });
+                self.staged = Some(Staged { purpose, builds: self.mint(builds.len()).zip(builds).collect() });
             }
             Command::Finish { finished, replaced, edition, branch } => {
-                let staged = self.staged.take().into_iter().flat_map(|staged| staged.builds.into_keys());
-                self.discarded.extend(staged.filter(|build| !finished.contains_key(build)));
+                let staged = self.staged.take().map(|staged| staged.builds).unwrap_or_default();
+                ensure!(finished.keys().all(|build| staged.contains_key(build)), "another replay has taken over");
                 self.builds.extend(finished);
                 self.replace(&replaced);
                 match (edition, branch) {
@@ -165,10 +209,9 @@ impl Catalog {
                 self.previous.retain(is_intact);
                 self.builds.retain(|build, _| !builds.contains(build));
                 self.builds.values_mut().for_each(|build| build.earlier.retain(|earlier| !builds.contains(earlier)));
-                self.discarded.extend(builds);
             }
-            Command::Swept => self.discarded.clear(),
         }
+        self.origins.retain(|build, _| self.builds.contains_key(build));
         self.settle_dormancy();
         Ok(())
     }
@@ -189,7 +232,6 @@ impl Catalog {
         }
         self.builds.retain(|build, _| !replaced.contains_key(build));
         self.builds.values_mut().flat_map(|build| &mut build.earlier).for_each(|earlier| *earlier = successor(earlier));
-        self.discarded.extend(replaced.keys());
     }
 
     /// Retired builds keep folding, for `rollback`, while their topic is read anyway.

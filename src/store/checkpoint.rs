@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::keys::Shelf;
+use super::keys::{BucketKey, Shelf};
 use crate::codec;
 use crate::packed::Packed;
 
@@ -14,7 +14,12 @@ pub struct Checkpoint {
     pub shelves: Vec<Entries>,
     /// Cells below a horizon that this checkpoint stores. Nothing reads them, so they can go afterwards.
     pub expired: Vec<Range<Vec<u8>>>,
+    /// Buckets that lose all the cells that `shelves` does not give them.
+    pub emptied: Vec<BucketKey>,
 }
+
+/// Entries about a checkpoint, which are stored with it or just after. `None` deletes one.
+pub type Notes = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 
 #[derive(Default)]
 pub struct Entries {
@@ -26,6 +31,10 @@ impl Checkpoint {
     pub fn bytes(&self) -> usize {
         self.shelves.iter().map(Entries::bytes).sum()
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes() == 0 && self.expired.is_empty() && self.emptied.is_empty()
+    }
 }
 
 impl Entries {
@@ -33,6 +42,16 @@ impl Entries {
     pub fn put<T: Serialize + ?Sized>(&mut self, parts: &[&[u8]], value: &T) {
         self.keys.push_with(|key| parts.iter().for_each(|part| key.extend_from_slice(part)));
         self.values.push_with(|out| codec::write(value, out));
+    }
+
+    /// As `put`, for a value that is as it is stored.
+    pub fn put_stored(&mut self, parts: &[&[u8]], value: &[u8]) {
+        self.keys.push_with(|key| parts.iter().for_each(|part| key.extend_from_slice(part)));
+        self.values.push(value);
+    }
+
+    pub(super) fn get(&self, index: usize) -> Option<(&[u8], &[u8])> {
+        (index < self.keys.len()).then(|| (self.keys.get(index), self.values.get(index)))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {

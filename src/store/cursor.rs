@@ -76,8 +76,19 @@ impl Cursor<'_> {
         let (mut partitions, mut keys) = (Vec::new(), keys::build(build));
         while let Some(Shelf { partition, .. }) = self.first_key(&keys)?.and_then(Shelf::of) {
             partitions.push(partition);
-            keys.start = Shelf { build, partition: partition + 1 }.progress().into();
+            keys.start = Shelf { build, partition }.keys().end;
         }
         Ok(partitions)
+    }
+
+    /// The builds that have keys, after a `prefix` if those are not their own.
+    pub fn builds(&mut self, prefix: &[u8]) -> Result<Vec<BuildId>> {
+        let first_key = |build| [prefix, &keys::build(build).start].concat();
+        let (mut builds, mut keys) = (Vec::new(), first_key(1)..first_key(BuildId::MAX - 1));
+        while let Some(Shelf { build, .. }) = self.first_key(&keys)?.and_then(|key| Shelf::of(&key[prefix.len()..])) {
+            builds.push(build);
+            keys.start = first_key(build + 1);
+        }
+        Ok(builds)
     }
 }

@@ -47,8 +47,7 @@ impl Directory {
 
     /// The right to change the state.
     pub fn lock(&self) -> Result<Lock> {
-        let open = || fs::create_dir_all(&self.0).and_then(|()| File::create(self.0.join("lock")));
-        let file = open().with_context(|| format!("cannot write to the data directory {}", self.0.display()))?;
+        let file = self.lock_file("lock")?;
         match file.try_lock() {
             Ok(()) => Ok(Lock(file)),
             Err(TryLockError::WouldBlock) => bail!(
@@ -58,6 +57,18 @@ impl Directory {
             ),
             Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", self.0.display())),
         }
+    }
+
+    /// A query holds this while it has the lock to catch up, so that others wait for it and do not fail.
+    pub fn wait_for_readers(&self) -> Result<Lock> {
+        let file = self.lock_file("queue")?;
+        file.lock()?;
+        Ok(Lock(file))
+    }
+
+    fn lock_file(&self, name: &str) -> Result<File> {
+        let open = fs::create_dir_all(&self.0).and_then(|()| File::create(self.0.join(name)));
+        open.with_context(|| format!("cannot write to the data directory {}", self.0.display()))
     }
 
     /// Tells other commands where the worker listens, for as long as the result is held.
@@ -83,6 +94,30 @@ impl Directory {
         } else {
             self.write("brokers", brokers).map(drop)
         }
+    }
+
+    /// Differs between directories. It is empty until the state has been opened to be changed.
+    pub fn id(&self) -> Result<String> {
+        Ok(self.read("id")?.unwrap_or_default())
+    }
+
+    pub(super) fn give_id(&self) -> Result<()> {
+        if self.id()?.is_empty() { self.write("id", &uuid::Uuid::new_v4().to_string()).map(drop) } else { Ok(()) }
+    }
+
+    /// Deletes the state, but not the embedded log. The caller holds the lock.
+    pub(super) fn erase(&self) -> Result<()> {
+        let erase = || -> io::Result<()> {
+            // Moved away first, so that half a database is never taken for a whole one.
+            let grave = self.scratch().join(format!("erased-{}", uuid::Uuid::new_v4()));
+            fs::create_dir_all(&grave)?;
+            for name in ["state", "sealed", "format", "brokers", "id"].iter().filter(|name| self.0.join(name).exists())
+            {
+                fs::rename(self.0.join(name), grave.join(name))?;
+            }
+            fs::remove_dir_all(self.scratch())
+        };
+        erase().with_context(|| format!("cannot delete the state in {}", self.0.display()))
     }
 
     /// Outside the database, so that a newer one can be refused without opening it.

@@ -1,10 +1,12 @@
 //! The store's sizes, and how RocksDB is coping.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{BuildId, Checkpoint, Store, keys};
+use super::keys::Shelf;
+use super::{BuildId, Checkpoint, Store};
 
 pub struct Health {
     pub is_stalled: bool,
@@ -12,12 +14,12 @@ pub struct Health {
     pub background_errors: u64,
 }
 
-/// What each build has in the memtable, which RocksDB's own estimates leave out.
+/// What each shelf has in the memtable, which RocksDB's own estimates leave out.
 #[derive(Default)]
 pub(super) struct Unflushed {
     /// How many entries the memtable had when last seen. Fewer mean that it has been flushed.
     entries: u64,
-    bytes: HashMap<BuildId, u64>,
+    bytes: BTreeMap<Shelf, u64>,
 }
 
 impl Store {
@@ -31,18 +33,21 @@ impl Store {
         })
     }
 
-    /// An estimate.
-    pub fn stored_bytes(&self, build: BuildId) -> u64 {
-        let keys = keys::build(build);
-        let in_files: u64 = self.db.get_approximate_sizes(&[rocksdb::Range::new(&keys.start, &keys.end)]).iter().sum();
-        in_files + self.unflushed().bytes.get(&build).unwrap_or(&0)
+    /// An estimate, for some runs of a build's partitions.
+    pub fn stored_bytes(&self, build: BuildId, partitions: &[Range<i32>]) -> u64 {
+        let shelves = || partitions.iter().map(|run| [run.start, run.end].map(|partition| Shelf { build, partition }));
+        let keys: Vec<_> = shelves().map(|ends| ends.map(Shelf::progress)).collect();
+        let ranges: Vec<_> = keys.iter().map(|[start, end]| rocksdb::Range::new(start, end)).collect();
+        let (in_files, unflushed) = (self.db.get_approximate_sizes(&ranges), self.unflushed());
+        let in_memory = shelves().flat_map(|[start, end]| unflushed.bytes.range(start..end)).map(|(_, bytes)| bytes);
+        in_files.iter().chain(in_memory).sum()
     }
 
     pub(super) fn note_unflushed(&self, checkpoint: &Checkpoint) {
         let mut unflushed = self.unflushed();
         for entries in &checkpoint.shelves {
             if let Some(shelf) = entries.shelf() {
-                *unflushed.bytes.entry(shelf.build).or_default() += entries.bytes() as u64;
+                *unflushed.bytes.entry(shelf).or_default() += entries.bytes() as u64;
             }
         }
     }

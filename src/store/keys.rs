@@ -2,6 +2,9 @@
 //!
 //! ```text
 //! 0: u32                                                      the catalog
+//! 0: u32, 1                                                   the link to a catalog in Kafka
+//! 0: u32, 2, partition: u32, topic                            how far a changelog has been applied
+//! 0: u32, 3, topic, 0, a unit's key                           what the changelog holds of that unit
 //! build: u32, partition: u32, 0                               the build's progress
 //! build: u32, partition: u32, 1                               an index's ledger
 //! build: u32, partition: u32, 2                               an index's recent rejects
@@ -11,9 +14,13 @@
 use std::ops::Range;
 
 use super::BuildId;
+use crate::log::Place;
 use crate::time::Micros;
 
 pub const CATALOG: [u8; 4] = [0; 4];
+pub const LINK: [u8; 5] = [0, 0, 0, 0, 1];
+pub const STAMPS: [u8; 5] = [0, 0, 0, 0, 2];
+const MANIFESTS: [u8; 5] = [0, 0, 0, 0, 3];
 const FIRST_LEVEL: u8 = 16;
 /// Flipping it makes negative times sort first.
 const SIGN_BIT: u64 = 1 << 63;
@@ -39,6 +46,10 @@ impl Shelf {
     pub fn of(key: &[u8]) -> Option<Shelf> {
         let (build, rest) = key.split_first_chunk()?;
         Some(Shelf { build: BuildId::from_be_bytes(*build), partition: i32::from_be_bytes(*rest.first_chunk()?) })
+    }
+
+    pub fn keys(self) -> Range<Vec<u8>> {
+        self.progress().into()..Shelf { partition: self.partition + 1, ..self }.progress().into()
     }
 
     pub fn progress(self) -> [u8; 9] {
@@ -70,6 +81,29 @@ impl Shelf {
 /// The start of a cell's bucket.
 pub fn bucket_start(key: &[u8]) -> Option<Micros> {
     Some((u64::from_be_bytes(*key.get(9..)?.first_chunk()?) ^ SIGN_BIT) as Micros)
+}
+
+/// What the changelog handles as one: a cell's bucket, or any other key of a shelf by itself.
+pub fn unit(key: &[u8]) -> &[u8] {
+    &key[..key.len().min(BUCKET_BYTES)]
+}
+
+/// The keys of a unit.
+pub fn within(unit: &[u8]) -> Range<Vec<u8>> {
+    let last = unit.iter().rposition(|byte| *byte < u8::MAX).unwrap_or(0);
+    unit.into()..[&unit[..last], &[unit[last] + 1]].concat()
+}
+
+pub fn stamp((topic, partition): &Place) -> Vec<u8> {
+    [&STAMPS[..], &partition.to_be_bytes(), topic.as_bytes()].concat()
+}
+
+pub fn manifest(topic: &str, unit: &[u8]) -> Vec<u8> {
+    [&MANIFESTS, topic.as_bytes(), &[0], unit].concat()
+}
+
+pub fn manifests(topic: &str, units: &Range<Vec<u8>>) -> Range<Vec<u8>> {
+    manifest(topic, &units.start)..manifest(topic, &units.end)
 }
 
 pub fn build(build: BuildId) -> Range<Vec<u8>> {

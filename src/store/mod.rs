@@ -2,6 +2,7 @@
 
 pub mod backup;
 mod catalog;
+pub mod changelog;
 mod checkpoint;
 mod cursor;
 mod directory;
@@ -11,10 +12,11 @@ pub mod keys;
 pub mod migrations;
 
 use std::fs;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-pub use catalog::{Build, BuildId, Catalog, Command, Edition, Staged};
-pub use checkpoint::{Checkpoint, Entries};
+pub use catalog::{Build, BuildId, Catalog, Command, Edition, Origin, Staged};
+pub use checkpoint::{Checkpoint, Entries, Notes};
 pub use cursor::Cursor;
 pub use directory::{Directory, Lock};
 use parking_lot::Mutex;
@@ -62,6 +64,7 @@ impl Store {
                 fs::remove_dir_all(directory.scratch())?;
             }
             fs::create_dir(directory.scratch())?;
+            directory.give_id()?;
             migrations::run(&db, directory, steps)
         };
         prepare().with_context(|| format!("cannot prepare the state in {}", directory.path().display()))?;
@@ -98,6 +101,10 @@ impl Store {
         Ok(store)
     }
 
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
     pub fn is_writable(&self) -> bool {
         self.lock.is_some()
     }
@@ -106,30 +113,29 @@ impl Store {
         self.catalog.lock().clone()
     }
 
-    pub fn apply(&self, command: Command) -> Result<Catalog> {
-        let mut current = self.catalog.lock();
-        let (mut catalog, mut batch) = (current.clone(), WriteBatch::default());
-        catalog.apply(command)?;
-        batch.put(keys::CATALOG, codec::to_bytes(&catalog));
-        self.write(batch).with_context(|| self.write_failure())?;
-        *current = catalog.clone();
-        Ok(catalog)
+    /// Takes `catalog` for its own, atomically with the `notes`. A store that is only read does so in memory.
+    pub fn adopt(&self, catalog: Catalog, notes: Notes) -> Result<()> {
+        let (mut current, mut batch) = (self.catalog.lock(), WriteBatch::default());
+        if self.is_writable() {
+            batch.put(keys::CATALOG, codec::to_bytes(&catalog));
+            add_notes(notes, &mut batch);
+            self.write(batch).with_context(|| self.write_failure())?;
+        }
+        *current = catalog;
+        Ok(())
     }
 
-    /// Deletes the cells of discarded builds. Nothing may be reading them.
+    /// Deletes the cells of the builds that the catalog has forgotten. Nothing may be folding them.
     pub fn sweep(&self) -> Result<()> {
-        let discarded = self.catalog().discarded;
-        if discarded.is_empty() {
-            return Ok(());
+        let (catalog, mut batch) = (self.catalog(), WriteBatch::default());
+        for build in self.cursor().builds(&[])? {
+            if self.is_writable() && catalog.has_forgotten(build) {
+                let keys = keys::build(build);
+                self.db.delete_file_in_range(&keys.start, &keys.end).with_context(|| self.write_failure())?;
+                batch.delete_range(keys.start, keys.end);
+            }
         }
-        let mut batch = WriteBatch::default();
-        for &build in &discarded {
-            let keys = keys::build(build);
-            self.db.delete_file_in_range(&keys.start, &keys.end).with_context(|| self.write_failure())?;
-            batch.delete_range(keys.start, keys.end);
-        }
-        self.write(batch).with_context(|| self.write_failure())?;
-        self.apply(Command::Swept).map(drop)
+        self.write(batch).with_context(|| self.write_failure())
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
@@ -154,25 +160,32 @@ impl Store {
         Cursor(self.db.raw_iterator())
     }
 
-    /// Stores all of a checkpoint or none of it, and returns once it is on disk.
-    pub fn commit(&self, checkpoint: &Checkpoint) -> Result<()> {
+    /// Stores all of a checkpoint or none of it, and then the notes. Returns once they are on disk.
+    pub fn commit(&self, checkpoint: &Checkpoint, notes: Notes) -> Result<()> {
         let commit = || {
             let mut batch = WriteBatch::default();
-            if checkpoint.bytes() >= BULK_CHECKPOINT_BYTES {
+            for bucket in checkpoint.emptied.iter().map(|bucket| keys::within(bucket)) {
+                batch.delete_range(bucket.start, bucket.end);
+            }
+            if checkpoint.bytes() >= BULK_CHECKPOINT_BYTES && checkpoint.emptied.is_empty() {
                 self.ingest(&checkpoint.shelves)?;
             } else {
                 checkpoint.shelves.iter().flat_map(Entries::iter).for_each(|(key, value)| batch.put(key, value));
                 self.note_unflushed(checkpoint);
             }
-            // Range deletions slow every read until they are compacted, so none is written for nothing.
-            for keys in &checkpoint.expired {
-                if self.cursor().first_key(keys)?.is_some() {
-                    batch.delete_range(&keys.start, &keys.end);
-                }
-            }
-            if batch.is_empty() { Ok(()) } else { self.write(batch) }
+            checkpoint.expired.iter().try_for_each(|keys| self.delete_any(keys, &mut batch))?;
+            add_notes(notes, &mut batch);
+            self.write(batch)
         };
         commit().with_context(|| self.write_failure())
+    }
+
+    /// Range deletions slow every read until they are compacted, so none is written for nothing.
+    fn delete_any(&self, keys: &Range<Vec<u8>>, batch: &mut WriteBatch) -> Result<()> {
+        if self.cursor().first_key(keys)?.is_some() {
+            batch.delete_range(&keys.start, &keys.end);
+        }
+        Ok(())
     }
 
     /// One file for each shelf, so that no file spans another partition's keys.
@@ -195,24 +208,7 @@ impl Store {
     fn write(&self, batch: WriteBatch) -> Result<()> {
         let mut synced = WriteOptions::default();
         synced.set_sync(true);
-        Ok(self.db.write_opt(batch, &synced)?)
-    }
-
-    /// Makes one bucket of `to` the same as that of `from`, atomically.
-    pub fn copy_bucket(
-        &self,
-        from: keys::Shelf,
-        to: keys::Shelf,
-        level: usize,
-        start: crate::time::Micros,
-    ) -> Result<()> {
-        let (mut batch, stale) = (WriteBatch::default(), to.buckets(level, start..start + 1));
-        batch.delete_range(&stale.start, &stale.end);
-        self.cursor().scan(&from.buckets(level, start..start + 1), &Entries::default(), |key, value| {
-            batch.put([&stale.start, &key[keys::BUCKET_BYTES..]].concat(), value);
-            Ok(())
-        })?;
-        self.write(batch).with_context(|| self.write_failure())
+        if batch.is_empty() { Ok(()) } else { Ok(self.db.write_opt(batch, &synced)?) }
     }
 
     /// Notes outside the database how far it has come, so that losing the end of one of its files is noticed.
@@ -233,11 +229,25 @@ impl Store {
         self.seal()
     }
 
+    /// Deletes the state. It must not be used afterwards.
+    pub fn erase(&self) -> Result<()> {
+        self.close().and_then(|()| self.directory.erase())
+    }
+
     fn write_failure(&self) -> String {
         format!(
             "cannot write the state in {} (the last checkpoint stands; make room and run again)",
             self.directory.path().display()
         )
+    }
+}
+
+fn add_notes(notes: Notes, batch: &mut WriteBatch) {
+    for (key, value) in notes {
+        match value {
+            Some(value) => batch.put(key, value),
+            None => batch.delete(key),
+        }
     }
 }
 

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::Engine;
 use super::replay::Plan;
-use super::{Engine, Tasks};
 use crate::log::{Delivery, Topic};
-use crate::operator::{EventReader, Ledger};
+use crate::operator::EventReader;
 use crate::pipeline::{Pipeline, Source, Summary};
-use crate::query::{Builds, CellSource};
-use crate::store::{Build, BuildId, Command, Edition};
+use crate::store::{Build, Command, Origin};
 use crate::time::{self, Micros, TimeParser};
 
 /// Where a pipeline's first run begins.
@@ -51,17 +50,28 @@ pub(super) fn parse_time(text: &str, source: &Source) -> Result<Micros> {
 impl Engine {
     /// Makes `pipeline` the live one if there is none. Otherwise it must mean the same as the live one.
     pub fn adopt(&self, pipeline: &Pipeline, start: &Start) -> Result<()> {
+        if self.tasks().builds.catalog.live.is_none() {
+            // Another worker may have been quicker.
+            let deployed = self.deploy(pipeline, start);
+            if deployed.is_ok() || self.follow_catalog().is_err() || self.tasks().builds.catalog.live.is_none() {
+                return deployed;
+            }
+        }
         let live = self.tasks();
-        let Some(edition) = &live.builds().catalog.live else { return self.deploy(pipeline, start) };
+        let edition = live.builds.catalog.edition(None)?;
         if *start != Start::Earliest {
             tracing::info!("--start is for a pipeline's first run; this one goes on from its checkpoint");
         }
         if edition.sql == pipeline.sql {
             return Ok(());
         }
-        let plan = Plan::of_edit(live.builds(), pipeline)?;
+        let plan = Plan::of_edit(&live.builds, pipeline)?;
         match plan.as_rewording(edition) {
-            Ok(reworded) => self.pause()?.apply(Command::Reword(reworded)),
+            Ok(_) if self.cluster.as_ref().is_some_and(|cluster| cluster.has_had(&pipeline.sql)) => {
+                tracing::warn!("the file is an earlier version of the pipeline, which stays as it is now");
+                Ok(())
+            }
+            Ok(reworded) => self.command(&live, Command::Reword(reworded)),
             Err(changes) => bail!(
                 "the file differs in meaning from the pipeline that runs here: {changes}.\n\
                  See what would be rebuilt with `rekap check FILE`, and adopt it with `rekap replay FILE`"
@@ -70,7 +80,7 @@ impl Engine {
     }
 
     fn deploy(&self, pipeline: &Pipeline, start: &Start) -> Result<()> {
-        let mut topics = BTreeMap::new();
+        let (live, mut origins) = (self.tasks(), BTreeMap::new());
         for source in &pipeline.sources {
             let topic = self.log.existing(&source.topic)?;
             let offsets = match start {
@@ -78,30 +88,11 @@ impl Engine {
                 Start::Latest => topic.partitions.iter().map(|offsets| offsets.end).collect(),
                 Start::Time(text) => self.first_offsets_from(source, &topic, parse_time(text, source)?)?,
             };
-            topics.insert(&source.name, (topic, offsets));
+            origins.insert(&source.name, Origin { topic_id: topic.id, offsets });
         }
-        let builds = pipeline.indexes_and_summaries().map(|summary| new_build(summary, &pipeline.sql)).collect();
-        let catalog = self.store.apply(Command::Stage { purpose: "first run".to_owned(), builds })?;
-        let finished = catalog.staged.clone().map(|staged| staged.builds).unwrap_or_default();
-        let members: Vec<_> = finished.keys().copied().zip(pipeline.indexes_and_summaries().cloned()).collect();
-        let source_of: BTreeMap<BuildId, _> =
-            members.iter().map(|(build, summary)| (*build, summary.source.clone())).collect();
-
-        // Each partition's first offset is stored before the pipeline is, so no later run can start elsewhere.
-        let count = members.len();
-        let tasks = Tasks::new(self.store.clone(), Builds::plan(catalog)?, members, count)?;
-        for source in &pipeline.sources {
-            let (topic, _) = &topics[&source.name];
-            for (partition, offsets) in topic.partitions.iter().enumerate() {
-                let first_offset = |build| topics[&source_of[&build].name].1.get(partition).copied().unwrap_or(0);
-                let ledger = Ledger { topic_id: topic.id.clone(), known_end: offsets.end, ..Ledger::default() };
-                tasks.open(&source.topic, partition as i32, &first_offset, &ledger)?;
-            }
-        }
-        tasks.checkpoint(true)?;
-        let builds = finished.iter().map(|(id, build)| (build.name.clone(), *id)).collect();
-        let edition = Some(Edition { sql: pipeline.sql.clone(), builds, ..Edition::default() });
-        self.pause()?.apply(Command::Finish { finished, replaced: BTreeMap::new(), edition, branch: None })
+        let build = |summary: &Arc<Summary>| (new_build(summary, &pipeline.sql), origins[&summary.source.name].clone());
+        let builds = pipeline.indexes_and_summaries().map(build).collect();
+        self.command(&live, Command::Begin { sql: pipeline.sql.clone(), builds })
     }
 
     /// For each partition, the offset of its first event from `time` on, or else its end. Nothing indexes

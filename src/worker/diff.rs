@@ -10,15 +10,13 @@ use datafusion::arrow::compute::kernels::numeric::sub;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, Ident, Query, SelectItem, SetExpr, Value};
 
-use super::Tasks;
+use super::errand::Everywhere;
 use crate::format::output::texts;
 use crate::pipeline::Summary;
-use crate::query::{Answer, CellSource};
+use crate::query::Answer;
 use crate::sql::syntax;
 use crate::summary::{Kind, Question, values};
 use crate::time::{self, Micros};
-
-type Ask<'a> = &'a dyn Fn(Query, Option<&str>) -> Result<Answer>;
 
 /// One value that differs, or a column's total.
 struct Difference {
@@ -28,8 +26,9 @@ struct Difference {
     cells: [Option<String>; 6],
 }
 
-pub fn diff(tasks: &Tasks, branch: &str, sql: Option<&str>, ask: Ask) -> Result<Answer> {
-    let (live, trial) = (tasks.builds().view(None)?, tasks.builds().view(Some(branch))?);
+pub(super) fn diff(all: &Everywhere, branch: &str, sql: Option<&str>) -> Result<Answer> {
+    let ask = |query: Query, branch| all.query(&query.to_string(), branch);
+    let (live, trial) = (all.tasks.builds.view(None)?, all.tasks.builds.view(Some(branch))?);
     let (mut differences, mut notices) = (Vec::new(), Vec::new());
     let mut compare = |name: &str, queries: [Query; 2], notices: &mut Vec<String>| -> Result<()> {
         let [on_live, on_branch] = queries;
@@ -51,7 +50,7 @@ pub fn diff(tasks: &Tasks, branch: &str, sql: Option<&str>, ask: Ask) -> Result<
             _ if live.edition.builds.values().any(|live| *live == build) => {}
             None => notices.push(format!("{} is only in the branch", new.name)),
             Some(old) => {
-                let from = tasks.held_from(build).max(tasks.held_from(live.edition.builds[&old.name]));
+                let from = all.held_from(build)?.max(all.held_from(live.edition.builds[&old.name])?);
                 if from > Micros::MIN {
                     notices.push(format!(
                         "{} is compared from {}, from when both hold it",

@@ -1,6 +1,6 @@
 //! Spreads tasks over threads, and watches their topics meanwhile.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -9,20 +9,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::tasks::TaskId;
+use super::slot::Slot;
 use super::thread::{Assignment, FoldThread};
 use super::{Engine, Stop, Tasks};
-use crate::log::{Log, Topic};
+use crate::log::{Log, Place, Topic};
 use crate::operator::Tally;
 use crate::sql::STACK_BYTES;
 
 const TICK: Duration = Duration::from_millis(50);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// A run that has an end gives up on an unreachable log after this long. A worker waits for ever.
-const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 /// For each task, the offset to read up to.
-pub type Ends = BTreeMap<TaskId, i64>;
+pub type Ends = BTreeMap<Place, i64>;
 
 pub struct Drive<'a> {
     pub engine: &'a Engine,
@@ -66,13 +66,17 @@ impl<'a> Drive<'a> {
         watch(self.engine.log.clone(), self.tasks.topics(), events.clone())?;
         self.engine.running_drives.fetch_add(1, Relaxed);
         let outcome = std::thread::scope(|scope| {
-            let (mut queues, mut assigned) = (Vec::<Sender<Assignment>>::new(), BTreeSet::new());
+            // Each task that a thread has been given, with that thread.
+            let (mut queues, mut assigned) =
+                (Vec::<Sender<Assignment>>::new(), BTreeMap::<Place, (Arc<Slot>, usize)>::new());
             let (mut running, mut outcome, mut last_seen) = (0, Ok(Tally::default()), Instant::now());
-            let mut may_have_new_tasks = true;
+            let mut seen_openings = None;
             loop {
-                for (id, task, end) in
-                    if std::mem::take(&mut may_have_new_tasks) { self.unassigned(&assigned) } else { Vec::new() }
-                {
+                let openings = Some(self.tasks.openings.load(Relaxed));
+                let may_take_more = seen_openings.is_none() || (self.ends.is_none() && !self.should_stop());
+                let has_news = may_take_more && std::mem::replace(&mut seen_openings, openings) != openings;
+                assigned.retain(|_, (slot, _)| slot.is_active());
+                for (slot, end) in if has_news { self.unassigned(&assigned) } else { Vec::new() } {
                     if queues.len() < self.threads.load(Relaxed) {
                         let ((queue, assignments), events) = (mpsc::channel(), events.clone());
                         let fold = move || {
@@ -87,9 +91,11 @@ impl<'a> Drive<'a> {
                         queues.push(queue);
                         running += 1;
                     }
+                    let load = |thread: &usize| assigned.values().filter(|(_, own)| own == thread).count();
+                    let thread = (0..queues.len()).min_by_key(load).unwrap_or(0);
                     // A thread that has failed takes no more, and its error is on its way.
-                    let _ = queues[assigned.len() % queues.len()].send((task, end));
-                    assigned.insert(id);
+                    let _ = queues[thread].send((slot.clone(), end));
+                    assigned.insert(slot.place.clone(), (slot, thread));
                 }
                 if self.ends.is_some() {
                     queues.clear();
@@ -103,16 +109,16 @@ impl<'a> Drive<'a> {
                         ended.map(|tally| outcome.iter_mut().for_each(|total| *total += tally))
                     }
                     Ok(Event::Described(name, Ok(topic))) => {
-                        (last_seen, may_have_new_tasks) = (Instant::now(), self.ends.is_none() && !self.should_stop());
-                        *self.tasks.log_error.lock() = None;
+                        last_seen = Instant::now();
+                        self.tasks.log_errors.lock().remove(&name);
                         self.see(&name, topic.as_ref())
                     }
                     Ok(Event::Described(_, Err(error))) if self.ends.is_some() && last_seen.elapsed() > PATIENCE => {
                         Err(error)
                     }
-                    Ok(Event::Described(_, Err(error))) => {
+                    Ok(Event::Described(name, Err(error))) => {
                         self.engine.metrics.log_failed();
-                        *self.tasks.log_error.lock() = Some(format!("{error:#}"));
+                        self.tasks.log_errors.lock().insert(name, format!("{error:#}"));
                         tracing::warn!("{error:#}");
                         Ok(())
                     }
@@ -130,20 +136,19 @@ impl<'a> Drive<'a> {
     }
 
     /// Also settles how many threads there are to be.
-    fn unassigned(&self, assigned: &BTreeSet<TaskId>) -> Vec<(TaskId, super::tasks::SharedTask, i64)> {
-        let end = |id: &TaskId| self.ends.map_or(Some(i64::MAX), |ends| ends.get(id).copied());
-        let tasks = self.tasks.all().into_iter().filter(|(id, _)| !assigned.contains(id));
-        let tasks = tasks
-            .filter_map(|(id, task)| Some((end(&id)?, id, task)))
-            .filter(|(end, _, task)| task.lock().next_offset() < *end);
-        let tasks: Vec<_> = tasks.map(|(end, id, task)| (id, task, end)).collect();
-        self.threads.store((assigned.len() + tasks.len()).clamp(1, self.engine.settings.threads), Relaxed);
-        tasks
+    fn unassigned(&self, assigned: &BTreeMap<Place, (Arc<Slot>, usize)>) -> Vec<Assignment> {
+        let end = |place: &Place| self.ends.map_or(Some(i64::MAX), |ends| ends.get(place).copied());
+        let is_assigned = |slot: &Arc<Slot>| assigned.get(&slot.place).is_some_and(|(own, _)| Arc::ptr_eq(own, slot));
+        let slots = self.tasks.all().into_iter().filter(|slot| slot.is_active() && !is_assigned(slot));
+        let slots = slots.filter_map(|slot| end(&slot.place).map(|end| (slot, end)));
+        let slots: Vec<_> = slots.filter(|(slot, end)| slot.lock().next_offset() < *end).collect();
+        self.threads.fetch_max((assigned.len() + slots.len()).min(self.engine.settings.threads), Relaxed);
+        slots
     }
 
     fn see(&self, name: &str, topic: Option<&Topic>) -> Result<()> {
-        for (partition, task) in self.tasks.of_topic(name) {
-            let mut task = task.lock();
+        for slot in self.tasks.of_topic(name) {
+            let (mut task, partition) = (slot.lock(), slot.place.1);
             // While a task reads, it is ahead of any description, so only the topic's identity counts.
             let gap = match topic {
                 None => Some(format!(

@@ -1,19 +1,26 @@
 //! The engine: a store, the log that it follows, and the live tasks between them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use parking_lot::{Mutex, MutexGuard, RwLock, RwLockWriteGuard};
+use anyhow::{Result, bail, ensure};
+use parking_lot::Mutex;
 
-use super::drive::{Drive, Ends};
+use super::cluster::Cluster;
+use super::drive::{Drive, Ends, PATIENCE};
 use super::metrics::Metrics;
+use super::pause::Pauses;
 use super::{Budget, Stop, Tasks};
 use crate::log::Log;
 use crate::operator::Tally;
-use crate::store::{Command, Store};
+use crate::sql::QueryMemory;
+use crate::store::{Catalog, Command, Store};
 
+const IDLE_PAUSE: Duration = Duration::from_millis(2);
+/// Between looks at how far the other workers have committed.
+const OTHERS_PAUSE: Duration = Duration::from_millis(200);
 pub const GAP_ADVICE: &str = "To go on without those records, start the worker with `rekap run --accept-gap`";
 
 #[derive(Debug, Clone, Copy)]
@@ -35,69 +42,111 @@ pub struct Engine {
     pub log: Arc<dyn Log>,
     pub settings: Settings,
     pub metrics: Metrics,
-    /// A query holds the read lock throughout, so that it sees one version of the catalog.
-    pub(super) live: RwLock<Arc<Tasks>>,
-    /// Held while the live tasks read.
-    reading: Mutex<()>,
-    wants_pause: AtomicBool,
+    /// Without one, this process has every partition.
+    pub cluster: Option<Arc<Cluster>>,
+    /// Shared by all queries.
+    pub query_memory: Arc<QueryMemory>,
+    live: Mutex<Arc<Tasks>>,
+    pub(super) pauses: Pauses,
+    /// Held while live tasks are opened, closed or replaced.
+    pub(super) changing: Mutex<()>,
     /// Held by the one order that may change the state.
     pub(super) ordered: Mutex<()>,
+    /// Held by a replay's step.
+    pub(super) stepping: Mutex<()>,
     pub(super) running_drives: AtomicUsize,
-}
-
-/// While it is held, the live tasks stand still and are checkpointed, and no query runs.
-pub(super) struct Pause<'a> {
-    engine: &'a Engine,
-    pub tasks: RwLockWriteGuard<'a, Arc<Tasks>>,
-    _reading: MutexGuard<'a, ()>,
+    /// Whether it follows the log, rather than shows state as it was left.
+    pub(super) is_running: AtomicBool,
+    /// Of work in the background: what has ended it, and since when and why each kind has been failing.
+    pub(super) failure: Mutex<Option<anyhow::Error>>,
+    pub(super) troubles: Mutex<BTreeMap<&'static str, (Instant, String)>>,
 }
 
 impl Engine {
+    /// One that has every partition, and writes nothing to the log.
     pub fn new(store: Store, log: Arc<dyn Log>, settings: Settings) -> Result<Engine> {
-        let store = Arc::new(store);
-        let live = RwLock::new(Arc::new(Tasks::stored(store.clone())?));
-        let (reading, wants_pause, ordered, running_drives) = Default::default();
+        Engine::with(Arc::new(store), log, settings, None)
+    }
+
+    pub fn with(store: Arc<Store>, log: Arc<dyn Log>, settings: Settings, cluster: Option<Cluster>) -> Result<Engine> {
+        let cluster = cluster.map(Arc::new);
         Ok(Engine {
+            live: Mutex::new(Arc::new(Tasks::stored(store.clone(), cluster.clone())?)),
+            metrics: Metrics::new()?,
+            query_memory: QueryMemory::new(settings.budget.queries()),
+            pauses: Pauses::default(),
+            changing: Mutex::default(),
+            ordered: Mutex::default(),
+            stepping: Mutex::default(),
+            running_drives: 0.into(),
+            is_running: false.into(),
+            failure: Mutex::default(),
+            troubles: Mutex::default(),
             store,
             log,
             settings,
-            metrics: Metrics::new()?,
-            live,
-            reading,
-            wants_pause,
-            ordered,
-            running_drives,
+            cluster,
         })
     }
 
     pub fn tasks(&self) -> Arc<Tasks> {
-        self.live.read().clone()
+        self.live.lock().clone()
+    }
+
+    pub(super) fn fail(&self, error: anyhow::Error) {
+        self.failure.lock().get_or_insert(error);
+    }
+
+    /// In a cluster, returns once Kafka has the pipeline's history, if there is any.
+    pub fn await_history(&self, stop: Stop) -> Result<()> {
+        self.cluster.iter().try_for_each(|cluster| cluster.await_history(stop))?;
+        self.switch()
+    }
+
+    /// Whether it runs, and has restored all the partitions that it is to have.
+    pub fn is_ready(&self) -> bool {
+        self.is_running.load(Relaxed) && !self.is_restoring()
+    }
+
+    fn is_restoring(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| !cluster.holdings.are_ready())
+    }
+
+    /// Waits until it is ready, for as long as the log can be reached.
+    pub fn await_partitions(&self, stop: Stop) -> Result<()> {
+        while self.is_restoring() && self.tasks().builds.catalog.live.is_some() && !stop() {
+            self.check_background()?;
+            std::thread::sleep(IDLE_PAUSE);
+        }
+        Ok(())
+    }
+
+    fn check_background(&self) -> Result<()> {
+        ensure!(self.failure.lock().is_none(), "the worker has failed");
+        match self.troubles.lock().values().find(|(since, _)| since.elapsed() > PATIENCE) {
+            Some((_, trouble)) => bail!("{trouble}"),
+            None => Ok(()),
+        }
     }
 
     /// Compares the live tasks with their topics, while none is reading, and stops those that face a
     /// gap unless that is accepted. Returns the partitions' ends.
-    pub fn survey(&self, accept_gap: bool) -> Result<Ends> {
+    pub fn survey(&self, accepts_gaps: bool) -> Result<Ends> {
         let (tasks, mut ends) = (self.tasks(), Ends::new());
         for name in tasks.topics() {
             let topic = self.log.existing(&name)?;
-            tasks.survey(&name, &topic)?;
-            for (partition, task) in tasks.of_topic(&name) {
-                let mut task = task.lock();
-                if let Some(gap) = task.stalled.clone().filter(|_| accept_gap) {
-                    tracing::warn!("accepting a gap: {gap}");
-                    task.accept_gap(&gap, &topic);
-                    task.checkpoint(crate::time::now(), false, &self.store)?;
-                }
-                ends.extend(
-                    topic.partitions.get(partition as usize).map(|offsets| ((name.clone(), partition), offsets.end)),
-                );
-            }
+            self.cluster.iter().try_for_each(|cluster| cluster.partitions(&name).map(drop))?;
+            tasks.survey(&name, &topic, accepts_gaps)?;
+            ends.extend((0..).zip(&topic.partitions).map(|(number, held)| ((name.clone(), number), held.end)));
+        }
+        if accepts_gaps {
+            tasks.commit_all(false)?;
         }
         Ok(ends)
     }
 
     pub fn gaps(&self) -> Vec<String> {
-        self.tasks().all().iter().filter_map(|(_, task)| task.lock().stalled.clone()).collect()
+        self.tasks().all().iter().filter_map(|task| task.lock().stalled.clone()).collect()
     }
 
     /// Folds until `stop`, or until the `ends` if there are any, and checkpoints.
@@ -105,59 +154,86 @@ impl Engine {
         if ends.is_none() {
             self.gaps().iter().for_each(|gap| tracing::error!("{gap}. {GAP_ADVICE}"));
         }
-        let mut tally = Tally::default();
-        loop {
-            let (tasks, reading) = (self.tasks(), self.reading.lock());
-            // A pause may have changed the tasks between those two steps.
-            if !self.live.try_read().is_some_and(|live| Arc::ptr_eq(&live, &tasks)) {
+        let (stop, mut tally) = (|| stop() || self.failure.lock().is_some(), Tally::default());
+        while !stop() {
+            ends.map_or(Ok(()), |_| self.await_partitions(&stop))?;
+            let Some(reading) = self.pauses.read() else {
+                std::thread::sleep(IDLE_PAUSE);
                 continue;
-            }
-            let was_paused = AtomicBool::new(false);
-            let pauses = || {
-                was_paused.fetch_or(self.wants_pause.load(Relaxed), Relaxed);
-                was_paused.load(Relaxed)
             };
+            let (tasks, was_paused) = (self.tasks(), AtomicBool::new(false));
+            let pauses = || was_paused.fetch_or(self.pauses.is_wanted(), Relaxed) || was_paused.load(Relaxed);
             tally += Drive::new(self, &tasks, ends, false, &|| stop() || pauses()).run(&mut || tick(&tasks))?;
             if stop() || !was_paused.into_inner() {
-                tasks.checkpoint(true)?;
-                break;
+                tasks.commit_all(true)?;
+                drop(reading);
+                if stop() || ends.map_or(Ok(false), |ends| self.has_reached(ends))? {
+                    break;
+                }
+                std::thread::sleep(OTHERS_PAUSE);
             }
-            drop(reading);
-        }
-        if ends.is_some() && !stop() && !self.gaps().is_empty() {
-            self.survey(false)?;
-            let gaps = self.gaps();
-            ensure!(!gaps.is_empty(), "a partition could not be read for a while; run again");
-            anyhow::bail!("reading has stopped at a gap: {}.\n{GAP_ADVICE}", gaps.join("; "));
         }
         Ok(tally)
     }
 
-    pub(super) fn pause(&self) -> Result<Pause<'_>> {
-        // Most of the writing is done before anything has to wait for it.
-        self.tasks().checkpoint(false)?;
-        let tasks = self.live.write();
-        self.wants_pause.store(true, Relaxed);
-        let pause = Pause { engine: self, tasks, _reading: self.reading.lock() };
-        self.wants_pause.store(false, Relaxed);
-        pause.tasks.checkpoint(false)?;
-        Ok(pause)
-    }
-}
-
-impl Pause<'_> {
-    /// Changes the catalog, and the live tasks with it.
-    pub fn apply(mut self, command: Command) -> Result<()> {
-        let store = &self.engine.store;
-        store.apply(command)?;
-        let tasks = Tasks::stored(store.clone())?;
-        for ((topic, partition), task) in tasks.all() {
-            if let Some(before) = self.tasks.get(&topic, partition) {
-                task.lock().succeed(&mut before.lock());
-            }
+    /// Whether every partition is committed up to its end, whichever worker has it. A gap is an error.
+    fn has_reached(&self, ends: &Ends) -> Result<bool> {
+        if !self.gaps().is_empty() {
+            self.survey(false)?;
+            let gaps = self.gaps();
+            ensure!(!gaps.is_empty(), "a partition could not be read for a while; run again");
+            bail!("reading has stopped at a gap: {}.\n{GAP_ADVICE}", gaps.join("; "));
         }
-        *self.tasks = Arc::new(tasks);
-        drop(self);
-        store.sweep()
+        self.check_background()?;
+        let tasks = self.tasks();
+        let ends = ends.iter().filter(|((topic, _), _)| tasks.reads(topic));
+        self.cluster.as_ref().map_or(Ok(true), |cluster| cluster.has_reached(ends.collect()))
+    }
+
+    /// Changes the catalog, unless it has changed since the live tasks were `seen`.
+    pub(super) fn command(&self, seen: &Tasks, command: Command) -> Result<()> {
+        let change = |catalog: &mut Catalog| {
+            ensure!(catalog.fingerprint() == seen.fingerprint, "the pipeline was changed meanwhile; try again");
+            catalog.apply(command.clone())
+        };
+        if let Some(cluster) = &self.cluster {
+            cluster.propose(change)?;
+        } else {
+            let mut catalog = self.store.catalog();
+            change(&mut catalog)?;
+            self.store.adopt(catalog, Vec::new())?;
+        }
+        self.switch()?;
+        self.store.sweep()
+    }
+
+    /// Takes up what other workers have changed in the catalog.
+    pub fn follow_catalog(&self) -> Result<()> {
+        self.cluster.iter().try_for_each(|cluster| cluster.read_catalog())?;
+        self.switch()
+    }
+
+    /// Replaces the live tasks, if the store's catalog has other builds now.
+    fn switch(&self) -> Result<()> {
+        let is_current = || self.store.catalog().fingerprint() == self.tasks().fingerprint;
+        if is_current() {
+            return Ok(());
+        }
+        let (_changing, before) = (self.changing.lock(), self.tasks());
+        if is_current() {
+            return Ok(());
+        }
+        let pause = self.pause(&before)?;
+        let mut tasks = Tasks::stored(self.store.clone(), self.cluster.clone())?;
+        tasks.succeed(&before);
+        *self.live.lock() = Arc::new(tasks);
+        self.pauses.release();
+        drop(pause);
+        self.store.sweep()
+    }
+
+    pub(super) fn close_lapsed_tasks(&self) {
+        let _changing = self.changing.lock();
+        self.tasks().close_lapsed();
     }
 }

@@ -4,16 +4,15 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 
-use super::replay::loss;
-use super::{Engine, Outcome};
-use crate::query::{Builds, CellSource};
+use super::errand::Everywhere;
+use super::{Engine, Outcome, Stop, Tasks};
 use crate::store::{BuildId, Catalog, Command, Edition};
 use crate::time::{self, Micros};
 
 impl Engine {
     pub(super) fn promote(&self, branch: Option<&str>, accept_history: bool) -> Result<Outcome> {
         let tasks = self.tasks();
-        let (builds, catalog) = (tasks.builds(), &tasks.builds().catalog);
+        let (builds, catalog) = (&tasks.builds, &tasks.builds.catalog);
         let edition = catalog.edition(branch)?;
         let joinable =
             edition.builds.iter().filter(|(_, build)| builds.can_join(**build) && !edition.joined.contains(build));
@@ -22,7 +21,7 @@ impl Engine {
             branch.is_some() || !joinable.is_empty(),
             "there is nothing to accept: no summary has a seam with history before it that has the same event time and zone"
         );
-        self.pause()?.apply(Command::Promote { branch: branch.map(str::to_owned), accept_history })?;
+        self.change(&tasks, Command::Promote { branch: branch.map(str::to_owned), accept_history })?;
         let mut lines = changes(catalog.edition(None)?, edition, "is now the branch's");
         let joined = joinable.iter().filter(|_| accept_history);
         lines.extend(joined.map(|name| format!("{name} now counts its earlier definition's cells as its history")));
@@ -31,21 +30,22 @@ impl Engine {
     }
 
     pub(super) fn rollback(&self) -> Result<Outcome> {
-        let before = self.store.catalog().edition(None)?.clone();
-        self.pause()?.apply(Command::Rollback)?;
-        let mut lines = changes(&before, self.store.catalog().edition(None)?, "is as it was before");
+        let tasks = self.tasks();
+        let before = tasks.builds.catalog.edition(None)?;
+        self.change(&tasks, Command::Rollback)?;
+        let mut lines = changes(before, self.store.catalog().edition(None)?, "is as it was before");
         lines.push("rolled back; start workers with the earlier file, or with none".to_owned());
         Ok(Outcome::of(lines))
     }
 
     /// `name` is a branch, or else the name of builds that are no longer current.
-    pub(super) fn drop_builds(&self, name: &str, confirmed: bool) -> Result<Outcome> {
+    pub(super) fn drop_builds(&self, name: &str, confirmed: bool, stop: Stop) -> Result<Outcome> {
         let tasks = self.tasks();
-        let (builds, catalog) = (tasks.builds(), &tasks.builds().catalog);
+        let (builds, catalog) = (&tasks.builds, &tasks.builds.catalog);
         let branch = catalog.branches.contains_key(name).then(|| name.to_owned());
         let doomed = if branch.is_some() { only_in_branch(catalog, name) } else { former_builds(catalog, name)? };
         if confirmed {
-            self.pause()?.apply(Command::Drop { branch, builds: doomed })?;
+            self.change(&tasks, Command::Drop { branch, builds: doomed })?;
             return Ok(Outcome::of(vec![format!("dropped {name}")]));
         }
         let mut lines: Vec<_> = branch.iter().map(|branch| format!("branch {branch} will be deleted")).collect();
@@ -53,7 +53,7 @@ impl Engine {
             lines.push(format!(
                 "build {build} of {} will be deleted: {}",
                 catalog.builds[&build].name,
-                self.what_is_lost(builds, build)?
+                self.settled(stop, |all| all.what_is_lost(build))?
             ));
         }
         if catalog.previous.iter().any(|edition| edition.builds.values().any(|build| doomed.contains(build))) {
@@ -62,16 +62,30 @@ impl Engine {
         Ok(Outcome::of(lines))
     }
 
-    fn what_is_lost(&self, builds: &Builds, build: BuildId) -> Result<String> {
+    fn change(&self, seen: &Tasks, command: Command) -> Result<()> {
+        self.command(seen, command).inspect(|()| self.release_everywhere())
+    }
+
+    pub(super) fn snapshot(&self) -> Result<Outcome> {
+        self.store.catalog().edition(None)?;
+        self.tasks().commit_all(false)?;
+        Ok(Outcome { snapshot: Some(self.store.snapshot()?), ..Outcome::default() })
+    }
+}
+
+impl Everywhere<'_> {
+    fn what_is_lost(&self, build: BuildId) -> Result<String> {
+        let builds = &self.tasks.builds;
+        ensure!(builds.catalog.builds.contains_key(&build), "the pipeline was changed meanwhile; try again");
         let (source, stored) = (&builds.summary(build).source, &builds.catalog.builds[&build]);
         let index = builds.index_of(source).filter(|_| !stored.is_dormant);
-        let (Some(index), Some(topic)) = (index, self.log.describe(&source.topic)?) else {
+        let (Some(index), Some(topic)) = (index, self.engine.log.describe(&source.topic)?) else {
             return Ok(format!("{} is no longer read, so the log may be unable to rebuild any of it", source.topic));
         };
         // A later build's seam also shows what compaction had taken by then.
         let later =
             builds.catalog.builds.values().filter(|later| later.earlier.contains(&build)).map(|later| later.seam);
-        Ok(match later.fold(loss::expected(&self.tasks(), index, &topic)?.seam, Micros::max) {
+        Ok(match later.fold(self.expected_seam(index, &topic)?, Micros::max) {
             seam if seam <= stored.seam || seam == Micros::MIN => {
                 "the log can rebuild it, unless the topic is compacted".to_owned()
             }
@@ -80,12 +94,6 @@ impl Engine {
                 time::display(seam, source.spelling.zone)
             ),
         })
-    }
-
-    pub(super) fn snapshot(&self) -> Result<Outcome> {
-        self.store.catalog().edition(None)?;
-        self.tasks().checkpoint(false)?;
-        Ok(Outcome { snapshot: Some(self.store.snapshot()?), ..Outcome::default() })
     }
 }
 

@@ -1,25 +1,35 @@
 //! Running a pipeline: tasks, their threads and commits, and the orders that change it.
 
 mod budget;
+mod cluster;
+mod commit;
 mod deploy;
 mod diff;
 mod drive;
 mod engine;
+mod errand;
+mod facts;
 mod manage;
 pub mod metrics;
 mod orders;
+mod overview;
+mod pause;
 mod replay;
+mod slot;
 mod status;
 mod tasks;
 mod thread;
 
 pub use budget::Budget;
+pub use cluster::{Cluster, Identity, Link, host_name};
 pub use deploy::Start;
 pub use drive::Ends;
 pub use engine::{Engine, Settings};
+pub use errand::{Advance, Peers, SILENCE, Unsettled};
 pub use orders::{Order, Outcome, Question, Report};
+pub use overview::{Overview, RecentReject};
 pub use replay::Replay;
-pub use status::{Overview, RecentReject};
+pub use status::WorkerStatus;
 pub use tasks::Tasks;
 
 /// Asked often, from any thread, whether to stop.

@@ -1,18 +1,19 @@
 //! What a command can ask of the engine, in this process or over HTTP.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Engine, Overview, Replay, Stop, Tasks, diff};
+use super::errand::Everywhere;
+use super::{Engine, Replay, Stop, diff};
 use crate::operator::Tally;
-use crate::query::{self, Answer};
-use crate::sql::{QueryMemory, syntax};
+use crate::query::{self, Answer, Statement};
 
 /// A replay whose caller has gone takes a moment to notice, and to checkpoint.
 const BUSY_WAIT: Duration = Duration::from_secs(10);
+const BUSY: &str = "a worker is busy with a replay or another change; wait for that, or stop it";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -73,52 +74,36 @@ impl Outcome {
     }
 }
 
-impl Question {
-    pub fn answer(&self, tasks: &Tasks, memory: &QueryMemory) -> Result<Answer> {
-        let ask = |query, branch: Option<&str>| query::answer(query, branch, tasks, memory.share());
-        match self {
-            Question::Query { sql, branch } => ask(syntax::parse_query(sql)?, branch.as_deref()),
-            Question::Diff { branch, sql } => diff::diff(tasks, branch, sql.as_deref(), &ask),
-        }
+impl Everywhere<'_> {
+    pub fn query(&self, sql: &str, branch: Option<&str>) -> Result<Answer> {
+        let statement = Statement { sql: sql.to_owned(), branch: branch.map(str::to_owned), now: crate::time::now() };
+        query::answer(&statement, self, self.engine.query_memory.share())
     }
 }
 
 impl Engine {
-    pub fn answer(&self, question: &Question, memory: &QueryMemory) -> Result<Answer> {
+    pub fn answer(&self, question: &Question, stop: Stop) -> Result<Answer> {
         let timer = self.metrics.time_query();
-        let answer = question.answer(&self.live.read(), memory);
+        let answer = self.settled(stop, |all| match question {
+            Question::Query { sql, branch } => all.query(sql, branch.as_deref()),
+            Question::Diff { branch, sql } => diff::diff(all, branch, sql.as_deref()),
+        });
         timer(&answer);
         answer
     }
 
-    pub fn overview(&self) -> Result<Overview> {
-        let (overview, replay) = (self.live.read().overview()?, self.metrics.replay());
-        let has_interrupted_replay = overview.has_interrupted_replay && !self.ordered.is_locked();
-        let (health, mut faults) = (self.store.health()?, self.metrics.failures());
-        faults.extend(health.is_stalled.then(|| "RocksDB is holding writes back".to_owned()));
-        faults.extend(
-            (health.background_errors > 0).then(|| "RocksDB's background work has failed; see state/LOG".to_owned()),
-        );
-        let (resident_bytes, budget_bytes) = (super::metrics::resident_bytes(), Some(self.settings.budget.0 as u64));
-        Ok(Overview {
-            is_worker_running: true,
-            replay,
-            has_interrupted_replay,
-            resident_bytes,
-            budget_bytes,
-            faults,
-            ..overview
-        })
-    }
-
     pub fn execute(&self, order: &Order, stop: Stop, report: &mut dyn FnMut(Report)) -> Result<Outcome> {
         let exclusive = || {
-            self.ordered
-                .try_lock_for(BUSY_WAIT)
-                .context("the worker is busy with a replay or another change; wait for that, or stop it")
+            let held = self.ordered.try_lock_for(BUSY_WAIT).context(BUSY)?;
+            let deadline = Instant::now() + BUSY_WAIT;
+            while self.is_replaying_elsewhere() {
+                ensure!(Instant::now() < deadline, BUSY);
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            self.follow_catalog().map(|()| held)
         };
         match order {
-            Order::Check { sql } => self.check(sql),
+            Order::Check { sql } => self.settled(stop, |all| all.check(sql)),
             Order::Snapshot => self.snapshot(),
             Order::Replay(replay) => exclusive().and_then(|_held| {
                 let outcome = self.replay(replay, stop, report);
@@ -129,7 +114,7 @@ impl Engine {
                 exclusive().and_then(|_held| self.promote(branch.as_deref(), *accept_history))
             }
             Order::Rollback => exclusive().and_then(|_held| self.rollback()),
-            Order::Drop { name, confirmed } => exclusive().and_then(|_held| self.drop_builds(name, *confirmed)),
+            Order::Drop { name, confirmed } => exclusive().and_then(|_held| self.drop_builds(name, *confirmed, stop)),
         }
     }
 }

@@ -1,37 +1,48 @@
-//! A set of builds, as one task for each partition that they read.
+//! A set of builds, as one task for each partition that this process has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use parking_lot::{Mutex, RwLock};
 
+use super::Ends;
+use super::cluster::{Cluster, Lease, Mark};
+use super::commit::mark_of;
+use super::slot::Slot;
 use super::status::Glances;
-use crate::log::Topic;
-use crate::operator::{FoldPlan, LanePlan, Ledger, Reject, Task};
+use crate::log::{Place, Topic};
+use crate::operator::{FoldPlan, LanePlan, Ledger, Task};
 use crate::pipeline::Summary;
-use crate::query::{self, Builds, CellSource, Partial, Reading, Status, Uncovered};
-use crate::sql::QueryMemory;
+use crate::query::Builds;
 use crate::store::{BuildId, Store};
-use crate::time::{self, Micros};
+use crate::time;
 
-/// A topic and a partition.
-pub type TaskId = (String, i32);
-pub type SharedTask = Arc<Mutex<Task>>;
+/// How long queries wait for a partition that has moved here to read what its last owner had not committed.
+const ARREARS_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Tasks {
     pub store: Arc<Store>,
-    /// Why the log could not be reached when it was last tried.
-    pub log_error: Mutex<Option<String>>,
-    pub(super) glances: Glances,
-    builds: Builds,
+    pub builds: Builds,
+    /// Of the catalog.
+    pub(super) fingerprint: u64,
+    pub(super) cluster: Option<Arc<Cluster>>,
+    /// False for a replay's.
+    pub(super) are_live: bool,
+    /// By topic, why it could not be reached when it was last tried.
+    pub log_errors: Arc<Mutex<BTreeMap<String, String>>>,
+    pub(super) glances: Arc<Glances>,
+    /// How many tasks have been opened.
+    pub(super) openings: AtomicUsize,
     lanes: BTreeMap<String, Vec<LanePlan>>,
-    tasks: RwLock<BTreeMap<TaskId, SharedTask>>,
+    slots: RwLock<BTreeMap<Place, Arc<Slot>>>,
 }
 
 impl Tasks {
     /// Every build that folds, as of its last checkpoint.
-    pub fn stored(store: Arc<Store>) -> Result<Tasks> {
+    pub(super) fn stored(store: Arc<Store>, cluster: Option<Arc<Cluster>>) -> Result<Tasks> {
         let builds = Builds::plan(store.catalog())?;
         let mut members = Vec::new();
         if builds.catalog.live.is_some() {
@@ -49,23 +60,24 @@ impl Tasks {
             .iter()
             .filter(|(id, build)| !build.is_dormant && members.iter().all(|(known, _)| known != *id));
         members.extend(others.map(|(&id, _)| (id, builds.summary(id).clone())).collect::<Vec<_>>());
-        let tasks = Tasks::new(store, builds, members, current)?;
-        for (topic, lanes) in &tasks.lanes {
-            let (mut stored, mut partitions) = (tasks.store.cursor(), BTreeSet::new());
-            for fold in lanes.iter().flat_map(|lane| &lane.folds) {
-                partitions.extend(stored.partitions(fold.build)?);
-            }
-            for partition in partitions {
-                tasks.open(topic, partition, &|_| 0, &Ledger::default())?;
+        let tasks = Tasks { are_live: true, ..Tasks::new(store, cluster, builds, members, current)? };
+        let mut places = BTreeSet::from_iter(tasks.cluster.iter().flat_map(|cluster| cluster.holdings.restored()));
+        for (topic, lanes) in tasks.lanes.iter().filter(|_| tasks.cluster.is_none()) {
+            for build in lanes.iter().flat_map(|lane| &lane.folds).map(|fold| fold.build) {
+                let at_first = tasks.builds.catalog.origins.get(&build).map_or(0, |origin| origin.offsets.len() as i32);
+                let partitions = tasks.store.cursor().partitions(build)?.into_iter().chain(0..at_first);
+                places.extend(partitions.map(|partition| (topic.clone(), partition)));
             }
         }
+        places.iter().filter(|place| tasks.reads(&place.0)).try_for_each(|place| tasks.open_live(place))?;
         Ok(tasks)
     }
 
     /// No task is open yet. The first `current` members decide their records' outcomes, and keep their
     /// own sources; the others share a source's decoding where they can.
-    pub fn new(
+    pub(super) fn new(
         store: Arc<Store>,
+        cluster: Option<Arc<Cluster>>,
         builds: Builds,
         members: Vec<(BuildId, Arc<Summary>)>,
         current: usize,
@@ -90,76 +102,150 @@ impl Tasks {
             lanes[lane].folds.push(Arc::new(FoldPlan::new(build, summary, is_current)?));
         }
         Ok(Tasks {
+            fingerprint: builds.catalog.fingerprint(),
+            are_live: false,
+            log_errors: Arc::default(),
+            glances: Arc::default(),
+            openings: 0.into(),
+            slots: RwLock::default(),
             store,
-            log_error: Mutex::default(),
-            glances: Glances::default(),
             builds,
+            cluster,
             lanes,
-            tasks: RwLock::default(),
         })
+    }
+
+    /// Takes over what `before`, which is committed, knew and has not stored. Those tasks are closed.
+    pub(super) fn succeed(&mut self, before: &Tasks) {
+        (self.log_errors, self.glances) = (before.log_errors.clone(), before.glances.clone());
+        self.log_errors.lock().retain(|topic, _| self.lanes.contains_key(topic));
+        for old in before.all() {
+            old.close();
+            self.get(&old.place).inspect(|new| new.lock().succeed(&mut old.lock()));
+        }
     }
 
     pub fn topics(&self) -> Vec<String> {
         self.lanes.keys().cloned().collect()
     }
 
-    pub fn all(&self) -> Vec<(TaskId, SharedTask)> {
-        self.tasks.read().iter().map(|(id, task)| (id.clone(), task.clone())).collect()
+    pub(super) fn reads(&self, topic: &str) -> bool {
+        self.lanes.contains_key(topic)
     }
 
-    pub fn of_topic(&self, topic: &str) -> Vec<(i32, SharedTask)> {
+    pub fn all(&self) -> Vec<Arc<Slot>> {
+        self.slots.read().values().cloned().collect()
+    }
+
+    pub fn of_topic(&self, topic: &str) -> Vec<Arc<Slot>> {
         let partitions = (topic.to_owned(), 0)..=(topic.to_owned(), i32::MAX);
-        self.tasks.read().range(partitions).map(|((_, partition), task)| (*partition, task.clone())).collect()
+        self.slots.read().range(partitions).map(|(_, slot)| slot.clone()).collect()
     }
 
-    pub fn get(&self, topic: &str, partition: i32) -> Option<SharedTask> {
-        self.tasks.read().get(&(topic.to_owned(), partition)).cloned()
+    pub fn get(&self, place: &Place) -> Option<Arc<Slot>> {
+        self.slots.read().get(place).cloned()
     }
 
-    /// Opens the partition's task, unless it is open. See [`Task::open`].
-    pub fn open(
+    /// Opens the partition's task, unless it is open or another worker's. See [`Task::open`].
+    pub(super) fn open(
         &self,
-        topic: &str,
-        partition: i32,
+        place: &Place,
         first_offset: &dyn Fn(BuildId) -> i64,
         ledger: &Ledger,
-    ) -> Result<SharedTask> {
-        if let Some(task) = self.get(topic, partition) {
-            return Ok(task);
-        }
-        let task = Arc::new(Mutex::new(Task::open(&self.lanes[topic], partition, first_offset, ledger, &self.store)?));
-        Ok(self.tasks.write().entry((topic.to_owned(), partition)).or_insert(task).clone())
+    ) -> Result<Option<Arc<Slot>>> {
+        let lease = self.cluster.as_ref().map_or(Some(Arc::default()), |cluster| cluster.holdings.lease(place));
+        let (None, Some(lease)) = (self.get(place), lease) else { return Ok(self.get(place)) };
+        let task = Task::open(&self.lanes[&place.0], place.1, first_offset, ledger, &self.store)?;
+        Ok(Some(self.add(Slot::new(task, lease))))
     }
 
-    /// Takes note of each partition's end. A new partition is read from offset 0, so that records it has
-    /// already lost are a gap.
-    pub fn see(&self, name: &str, topic: &Topic) -> Result<()> {
-        for partition in 0..topic.partitions.len() as i32 {
-            self.open(name, partition, &|_| 0, &Ledger::default())?.lock().see(topic, time::now());
+    fn add(&self, slot: Slot) -> Arc<Slot> {
+        let slot = self.slots.write().entry(slot.place.clone()).or_insert(Arc::new(slot)).clone();
+        self.openings.fetch_add(1, Relaxed);
+        slot
+    }
+
+    /// A build without state begins at its origin. A partition that is newer than that is read from offset 0,
+    /// so that records it has already lost are a gap.
+    fn live_task(&self, (topic, partition): &Place) -> Result<Task> {
+        let origin = |build| self.builds.catalog.origins.get(&build);
+        let first_offset = |build| origin(build).and_then(|origin| origin.offsets.get(*partition as usize));
+        let builds = self.lanes[topic].iter().flat_map(|lane| &lane.folds).map(|fold| fold.build);
+        let topic_id = builds.filter(|build| first_offset(*build).is_some()).find_map(origin);
+        let ledger =
+            Ledger { topic_id: topic_id.map(|at| at.topic_id.clone()).unwrap_or_default(), ..Ledger::default() };
+        let first_offset = |build| first_offset(build).copied().unwrap_or(0);
+        Task::open(&self.lanes[topic], *partition, &first_offset, &ledger, &self.store)
+    }
+
+    fn open_live(&self, place: &Place) -> Result<()> {
+        let lease = self.cluster.as_ref().map_or(Some(Arc::default()), |cluster| cluster.holdings.lease(place));
+        if let (None, Some(lease)) = (self.get(place), lease) {
+            self.add(Slot::new(self.live_task(place)?, lease));
         }
         Ok(())
     }
 
-    /// Like `see`, for tasks that are not reading: those that face a gap are also stopped.
-    pub fn survey(&self, name: &str, topic: &Topic) -> Result<()> {
+    /// Opens the task of a partition that has just been restored, and says how far it is committed.
+    pub(super) fn take_over(
+        &self,
+        place: &Place,
+        lease: &Arc<Lease>,
+        topic: Option<&Topic>,
+        has_history: bool,
+        accepts_gap: bool,
+    ) -> Result<Option<Mark>> {
+        if !self.reads(&place.0) {
+            return Ok(None);
+        }
+        let mut task = self.live_task(place)?;
+        topic.inspect(|topic| task.see(topic, time::now()));
+        let mark = mark_of(&task);
+        if let Some(topic) = topic {
+            survey(&mut task, topic, accepts_gap);
+        }
+        task.stalled.iter().for_each(|gap| tracing::error!("{gap}. {}", super::engine::GAP_ADVICE));
+        let arrears = (task.next_offset() + task.lag(), Instant::now() + ARREARS_WAIT);
+        let arrears = (has_history && task.stalled.is_none()).then_some(arrears);
+        let mut slot = Slot::new(task, lease.clone());
+        slot.arrears = arrears;
+        self.add(slot);
+        Ok(Some(mark))
+    }
+
+    /// Closes the tasks of partitions that are no longer this worker's.
+    pub(super) fn close_lapsed(&self) {
+        self.slots.write().extract_if(.., |_, slot| !slot.lease.is_valid()).for_each(|(_, slot)| slot.close());
+    }
+
+    /// Takes note of each partition's end, and of new partitions.
+    pub(super) fn see(&self, name: &str, topic: &Topic) -> Result<()> {
+        match &self.cluster {
+            Some(cluster) => cluster.see_partitions(name, topic.partitions.len()),
+            None => {
+                (0..topic.partitions.len() as i32).try_for_each(|number| self.open_live(&(name.to_owned(), number)))?
+            }
+        }
+        self.of_topic(name).iter().for_each(|slot| slot.lock().see(topic, time::now()));
+        Ok(())
+    }
+
+    /// Like `see`, for tasks that are not reading: those that face a gap are also stopped, unless it is accepted.
+    pub fn survey(&self, name: &str, topic: &Topic, accepts_gap: bool) -> Result<()> {
         self.see(name, topic)?;
-        for (_, task) in self.of_topic(name) {
-            let mut task = task.lock();
-            task.stalled = task.gap(topic);
+        for slot in self.of_topic(name) {
+            let _turn = slot.turn.lock();
+            survey(&mut slot.lock(), topic, accepts_gap);
         }
         Ok(())
-    }
-
-    pub fn checkpoint(&self, evict: bool) -> Result<()> {
-        self.all().iter().try_for_each(|(_, task)| task.lock().checkpoint(time::now(), evict, &self.store).map(drop))
     }
 
     /// How many offsets have been read, and how many there are to read up to `ends`: counting from where
     /// each task's history begins, or else not counting what has been read.
-    pub fn progress(&self, ends: &BTreeMap<TaskId, i64>, from_beginning: bool) -> (u64, u64) {
+    pub fn progress(&self, ends: &Ends, from_beginning: bool) -> (u64, u64) {
         let (mut done, mut total) = (0, 0);
-        for ((topic, partition), &end) in ends {
-            let Some(task) = self.get(topic, *partition) else { continue };
+        for (place, &end) in ends {
+            let Some(task) = self.get(place) else { continue };
             let task = task.lock();
             let next = task.next_offset().min(end);
             let first =
@@ -168,48 +254,12 @@ impl Tasks {
         }
         (done, total)
     }
-
-    /// The first boundary of the build's coarsest level from which every partition holds it whole.
-    pub fn held_from(&self, build: BuildId) -> Micros {
-        let (entry, summary) = (&self.builds.catalog.builds[&build], self.builds.summary(build));
-        let horizons = self.of_topic(&entry.topic).into_iter().filter_map(|(_, task)| {
-            let progress = task.lock().fold(build).progress().clone();
-            progress.horizons.last().copied().filter(|horizon| *horizon > progress.oldest)
-        });
-        horizons.fold(summary.first_whole_bucket(entry.seam), Micros::max)
-    }
-
-    fn task_for(&self, build: BuildId, partition: i32) -> SharedTask {
-        self.get(&self.builds.catalog.builds[&build].topic, partition).expect("queries ask only the listed partitions")
-    }
 }
 
-impl CellSource for Tasks {
-    fn builds(&self) -> &Builds {
-        &self.builds
-    }
-
-    fn status(&self) -> Result<Status> {
-        self.gather_status()
-    }
-
-    fn log_error(&self) -> Option<String> {
-        self.log_error.lock().clone()
-    }
-
-    fn partitions(&self, topic: &str) -> Vec<i32> {
-        self.of_topic(topic).into_iter().map(|(partition, _)| partition).collect()
-    }
-
-    fn partial(&self, partition: i32, reading: &Reading, memory: &QueryMemory) -> Result<Result<Partial, Uncovered>> {
-        query::partial(&self.task_for(reading.build, partition), &self.store, reading, memory)
-    }
-
-    fn rejects(&self, index: BuildId, partition: i32) -> Result<Vec<Reject>> {
-        self.task_for(index, partition)
-            .lock()
-            .fold(index)
-            .account()
-            .map_or(Ok(Vec::new()), |account| account.rejects(&self.store))
+fn survey(task: &mut Task, topic: &Topic, accepts_gap: bool) {
+    task.stalled = task.gap(topic);
+    if let Some(gap) = task.stalled.clone().filter(|_| accepts_gap) {
+        tracing::warn!("accepting a gap: {gap}");
+        task.accept_gap(&gap, topic);
     }
 }

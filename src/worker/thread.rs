@@ -1,5 +1,7 @@
 //! One thread: it reads its tasks' partitions, folds them, and commits them.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
@@ -7,7 +9,7 @@ use anyhow::Result;
 
 use super::drive::Drive;
 use super::metrics::Trigger;
-use super::tasks::SharedTask;
+use super::slot::Slot;
 use crate::log::{Delivery, Feed, Reader};
 use crate::operator::Tally;
 use crate::time;
@@ -15,10 +17,10 @@ use crate::time;
 const READ_WAIT: Duration = Duration::from_millis(20);
 
 /// A task, and the offset at which to leave it.
-pub type Assignment = (SharedTask, i64);
+pub type Assignment = (Arc<Slot>, i64);
 
 struct Held {
-    task: SharedTask,
+    slot: Arc<Slot>,
     end: i64,
     memory_bytes: usize,
     is_followed: bool,
@@ -27,8 +29,8 @@ struct Held {
 
 pub struct FoldThread<'a> {
     drive: &'a Drive<'a>,
-    /// By feed.
-    held: Vec<Held>,
+    held: BTreeMap<Feed, Held>,
+    next_feed: Feed,
     tally: Tally,
 }
 
@@ -40,60 +42,67 @@ impl<'a> FoldThread<'a> {
         }
         let mut reader = drive.engine.log.reader(drive.share(drive.engine.settings.budget.readers()))?;
         let (mut thread, mut last_checkpoint) =
-            (FoldThread { drive, held: Vec::new(), tally: Tally::default() }, Instant::now());
+            (FoldThread { drive, held: BTreeMap::new(), next_feed: 0, tally: Tally::default() }, Instant::now());
         while !drive.should_stop() {
             match assignments.try_recv() {
                 Ok(assignment) => {
                     thread.hold(assignment, &mut *reader)?;
                     continue;
                 }
-                Err(TryRecvError::Disconnected) if thread.held.iter().all(|held| held.is_finished) => break,
+                Err(TryRecvError::Disconnected) if thread.held.values().all(|held| held.is_finished) => break,
                 Err(_) => reader.read(READ_WAIT, &mut |feed, delivery| thread.deliver(feed, delivery))?,
             }
-            for feed in 0..thread.held.len() {
-                if thread.held[feed].is_finished && std::mem::take(&mut thread.held[feed].is_followed) {
-                    reader.stop(feed);
-                    thread.checkpoint(feed, Trigger::End)?;
-                }
+            let is_over = |held: &mut Held| held.is_followed && (held.is_finished || !held.slot.is_active());
+            let over: Vec<_> =
+                thread.held.iter_mut().filter_map(|(feed, held)| is_over(held).then_some(*feed)).collect();
+            for feed in &over {
+                reader.stop(*feed);
+                thread.held.entry(*feed).and_modify(|held| held.is_followed = false);
             }
+            thread.checkpoint(&over, Trigger::End)?;
+            thread.held.retain(|_, held| held.is_followed || held.slot.is_active());
             if last_checkpoint.elapsed() >= drive.engine.settings.checkpoint_interval {
-                (0..thread.held.len()).try_for_each(|feed| thread.checkpoint(feed, Trigger::Timer))?;
+                thread.checkpoint(&thread.feeds(), Trigger::Timer)?;
                 drive.tasks.store.seal()?;
                 last_checkpoint = Instant::now();
             }
         }
-        (0..thread.held.len()).try_for_each(|feed| thread.checkpoint(feed, Trigger::End))?;
+        thread.checkpoint(&thread.feeds(), Trigger::End)?;
         Ok(thread.tally)
     }
 
-    fn hold(&mut self, (shared, end): Assignment, reader: &mut dyn Reader) -> Result<()> {
-        let task = shared.lock();
-        let is_followed = task.stalled.is_none() && task.next_offset() < end;
+    fn feeds(&self) -> Vec<Feed> {
+        self.held.keys().copied().collect()
+    }
+
+    fn hold(&mut self, (slot, end): Assignment, reader: &mut dyn Reader) -> Result<()> {
+        // The partition may have left and come back since this thread last looked.
+        self.held.extract_if(.., |_, held| held.slot.place == slot.place).for_each(|(feed, _)| reader.stop(feed));
+        let (task, feed) = (slot.lock(), self.next_feed);
+        let (is_followed, memory_bytes) = (task.stalled.is_none() && task.next_offset() < end, task.memory_bytes());
         if is_followed {
-            reader.follow(self.held.len(), &task.topic, task.partition, task.next_offset())?;
+            reader.follow(feed, &task.topic, task.partition, task.next_offset())?;
         }
-        self.held.push(Held {
-            task: shared.clone(),
-            end,
-            memory_bytes: task.memory_bytes(),
-            is_followed,
-            is_finished: !is_followed,
-        });
+        drop(task);
+        self.held.insert(feed, Held { slot, end, memory_bytes, is_followed, is_finished: !is_followed });
+        self.next_feed += 1;
         Ok(())
     }
 
     fn deliver(&mut self, feed: Feed, delivery: Delivery) -> Result<()> {
-        let (held, drive) = (&mut self.held[feed], self.drive);
-        let mut task = held.task.lock();
+        let (Some(held), drive) = (self.held.get_mut(&feed), self.drive) else { return Ok(()) };
+        let (turn, mut task) = (held.slot.turn.lock(), held.slot.lock());
         match delivery {
-            _ if held.is_finished || task.stalled.is_some() => {}
+            _ if held.is_finished || task.stalled.is_some() || !held.slot.is_active() => {}
             Delivery::Records(records) => {
-                task.apply(records, held.end, time::now(), &drive.tasks.store, |source, tally| {
+                let applied = task.apply(records, held.end, time::now(), &drive.tasks.store, |source, tally| {
                     self.tally += tally;
                     if !drive.is_replay {
                         drive.engine.metrics.count(&source.name, tally);
                     }
-                })?
+                });
+                // Half a batch must never be committed.
+                applied.inspect_err(|_| held.slot.close())?
             }
             Delivery::End(offset) => task.reach(offset.min(held.end)),
             Delivery::OutOfRange => {
@@ -103,29 +112,31 @@ impl<'a> FoldThread<'a> {
         }
         held.is_finished = task.stalled.is_some() || task.next_offset() >= held.end;
         held.memory_bytes = task.memory_bytes();
-        drop(task);
+        drop((turn, task));
         self.keep_to_budget()
     }
 
     fn keep_to_budget(&mut self) -> Result<()> {
         let budget = self.drive.share(self.drive.engine.settings.budget.cells());
         for _ in 0..self.held.len() {
-            let sizes = self.held.iter().map(|held| held.memory_bytes);
-            let (largest, feed) = sizes.clone().zip(0..).max().unwrap_or_default();
+            let sizes = self.held.iter().map(|(feed, held)| (held.memory_bytes, *feed));
+            let (largest, feed) = sizes.clone().max().unwrap_or_default();
             // A checkpoint copies one task's cells, and a growing table its own.
-            if sizes.sum::<usize>() + largest <= budget {
+            if sizes.map(|(bytes, _)| bytes).sum::<usize>() + largest <= budget {
                 break;
             }
-            self.checkpoint(feed, Trigger::Memory)?;
+            self.checkpoint(&[feed], Trigger::Memory)?;
         }
         Ok(())
     }
 
-    fn checkpoint(&mut self, feed: Feed, trigger: Trigger) -> Result<()> {
-        let (held, started) = (&mut self.held[feed], Instant::now());
-        let mut task = held.task.lock();
-        let bytes = task.checkpoint(time::now(), trigger != Trigger::Timer, &self.drive.tasks.store)?;
-        held.memory_bytes = task.memory_bytes();
+    fn checkpoint(&mut self, feeds: &[Feed], trigger: Trigger) -> Result<()> {
+        let (slots, started): (Vec<_>, _) =
+            (feeds.iter().map(|feed| self.held[feed].slot.clone()).collect(), Instant::now());
+        let bytes = self.drive.tasks.commit(&slots, trigger != Trigger::Timer)?;
+        for feed in feeds {
+            self.held.entry(*feed).and_modify(|held| held.memory_bytes = held.slot.lock().memory_bytes());
+        }
         self.drive.engine.metrics.checkpointed(trigger, bytes, started.elapsed());
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod brokers;
 pub mod memory_log;
 pub mod site;
 pub mod topic;
@@ -7,7 +8,6 @@ pub mod topic;
 use std::time::{Duration, Instant};
 
 use rekap::format::output;
-use rekap::sql::QueryMemory;
 use rekap::time::{self, Micros, TimeParser, Zone};
 use rekap::worker::{Engine, Question};
 
@@ -40,7 +40,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// The answer as CSV without its header, and its notices; or the refusal.
 pub fn ask(engine: &Engine, sql: &str) -> Result<(String, Vec<String>), String> {
     let question = Question::Query { sql: sql.to_owned(), branch: None };
-    let answer = engine.answer(&question, &QueryMemory::unlimited()).map_err(|error| format!("{error:#}"))?;
+    let answer = engine.answer(&question, &|| false).map_err(|error| format!("{error:#}"))?;
     let mut csv = Vec::new();
     output::csv(&answer.rows, &mut csv).unwrap();
     Ok((String::from_utf8(csv).unwrap().split_once('\n').unwrap().1.trim_end().to_owned(), answer.notices))

@@ -11,9 +11,27 @@ use super::{at, eventually, utc};
 
 /// A data directory, with a topic that no other test uses.
 pub struct Site {
-    pub folder: tempfile::TempDir,
+    pub folder: Folder,
     pub brokers: Option<String>,
     pub topic: String,
+}
+
+/// If its test fails, it shows how its workers' log ends.
+pub struct Folder(tempfile::TempDir);
+
+impl Folder {
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if let (true, Ok(log)) = (std::thread::panicking(), std::fs::read_to_string(self.path().join("log.txt"))) {
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("a worker's log ends:\n{}", lines[lines.len().saturating_sub(15)..].join("\n"));
+        }
+    }
 }
 
 pub struct Ended {
@@ -50,7 +68,7 @@ pub const TOTALS: &str = "SELECT count(*), sum(n) FROM sales";
 impl Site {
     pub fn embedded() -> Site {
         Site {
-            folder: tempfile::tempdir().unwrap(),
+            folder: Folder(tempfile::tempdir().unwrap()),
             brokers: None,
             topic: format!("t{}", uuid::Uuid::new_v4().simple()),
         }
@@ -62,9 +80,24 @@ impl Site {
         Site { brokers: Some(brokers), ..Site::embedded() }
     }
 
+    /// Another data directory, for the same topic.
+    pub fn colleague(&self) -> Site {
+        Site { brokers: self.brokers.clone(), topic: self.topic.clone(), ..Site::embedded() }
+    }
+
+    pub fn pair() -> [Site; 2] {
+        let site = Site::kafka();
+        [site.colleague(), site]
+    }
+
     pub fn on_both_logs(test: impl Fn(Site)) {
         test(Site::embedded());
         test(Site::kafka());
+    }
+
+    /// In Kafka it has to differ from other tests'.
+    pub fn pipeline(&self) -> &str {
+        if self.brokers.is_some() { &self.topic } else { "shop" }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -77,8 +110,24 @@ impl Site {
 
     /// Writes a file, with `{topic}` filled in, and gives its name.
     pub fn file<'a>(&self, name: &'a str, text: &str) -> &'a str {
+        let text = text.replace("PIPELINE shop", &format!("PIPELINE {}", self.pipeline()));
         std::fs::write(self.path(name), text.replace("{topic}", &self.topic)).unwrap();
         name
+    }
+
+    /// The paths of an authority's certificate, and of one that it has signed for localhost, with its key.
+    pub fn certificates(&self) -> [String; 3] {
+        let request = "req -x509 -nodes -days 1 -newkey ec -pkeyopt ec_paramgen_curve:P-256";
+        for rest in [
+            "-subj /CN=authority -keyout ca.key -out ca.pem",
+            "-subj /CN=localhost -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
+             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
+        ] {
+            let mut openssl = Command::new("openssl");
+            openssl.current_dir(self.folder.path()).args(request.split(' ').chain(rest.split_whitespace()));
+            assert!(openssl.output().unwrap().status.success());
+        }
+        ["ca.pem", "server.pem", "server.key"].map(|name| self.path(name).display().to_string())
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -139,11 +188,21 @@ impl Site {
     /// CSV without its header.
     #[track_caller]
     pub fn rows(&self, sql: &str) -> String {
-        self.ok(&["query", sql, "--format", "csv"]).split_once('\n').unwrap().1.trim_end().to_owned()
+        self.try_rows(sql).unwrap()
+    }
+
+    pub fn try_rows(&self, sql: &str) -> Result<String, String> {
+        let ended = self.call_with(&["query", sql, "--format", "csv"], b"");
+        let rows = ended.stdout.split_once('\n').filter(|_| ended.code == Some(0));
+        rows.map(|(_, rows)| rows.trim_end().to_owned()).ok_or(ended.stderr)
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> Process {
-        let log = std::fs::File::options().create(true).append(true).open(self.path("log.txt")).unwrap();
+        self.spawn_logged(arguments, "log.txt")
+    }
+
+    pub fn spawn_logged(&self, arguments: &[&str], log: &str) -> Process {
+        let log = std::fs::File::options().create(true).append(true).open(self.path(log)).unwrap();
         Process {
             child: self.command(arguments).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap(),
             url: String::new(),

@@ -1,20 +1,19 @@
-//! Describing and creating topics.
+//! Describing topics.
 
 use std::ffi::{CStr, CString};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::bindings::*;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::{KafkaLog, Listener, settings_error};
+use super::Listener;
 use crate::log::Topic;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 pub fn describe(client: &BaseConsumer<Listener>, topic: &str) -> Result<Option<Topic>> {
     // A new partition has no leader for a moment, and neither has one whose broker is restarting.
@@ -34,7 +33,12 @@ pub fn describe(client: &BaseConsumer<Listener>, topic: &str) -> Result<Option<T
     }
 }
 
-fn offsets(client: &BaseConsumer<Listener>, topic: &str, partitions: i32, which: Offset) -> Result<Vec<i64>> {
+pub fn offsets(
+    client: &BaseConsumer<impl ConsumerContext>,
+    topic: &str,
+    partitions: i32,
+    which: Offset,
+) -> Result<Vec<i64>> {
     let mut asked = TopicPartitionList::new();
     for partition in 0..partitions {
         asked.add_partition_offset(topic, partition, which)?;
@@ -49,7 +53,7 @@ fn offsets(client: &BaseConsumer<Listener>, topic: &str, partitions: i32, which:
 }
 
 /// The topic's id and its number of partitions. Only the raw interface tells the id.
-fn identify(client: &BaseConsumer<Listener>, topic: &str) -> Result<Option<(String, i32)>> {
+pub fn identify(client: &BaseConsumer<Listener>, topic: &str) -> Result<Option<(String, i32)>> {
     let (native, name) = (client.client().native_ptr(), CString::new(topic)?);
     // SAFETY: each object is destroyed once, and librdkafka has copied the request by then. The
     // event always comes, as an error at the latest when the request times out.
@@ -92,31 +96,9 @@ unsafe fn read_identity(event: *mut rd_kafka_event_t) -> Result<Option<(String, 
         match RDKafkaErrorCode::from(rd_kafka_error_code(error)) {
             RDKafkaErrorCode::NoError => {}
             RDKafkaErrorCode::UnknownTopicOrPartition => return Ok(None),
-            _ => bail!(text(rd_kafka_error_string(error))),
+            code => return Err(code.into()),
         }
         rd_kafka_TopicDescription_partitions(*topics, &mut count);
         Ok(Some((text(rd_kafka_Uuid_base64str(rd_kafka_TopicDescription_topic_id(*topics))), count as i32)))
     }
-}
-
-pub fn create(log: &KafkaLog, topic: &str, partitions: i32) -> Result<()> {
-    let failure = || format!("cannot create topic {topic} in Kafka at {}", log.brokers);
-    let admin: AdminClient<_> = log.config(&[]).create_with_context(Listener::default()).map_err(settings_error)?;
-    let brokers_default = TopicReplication::Fixed(-1);
-    let options = AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
-    let new_topic = NewTopic::new(topic, partitions, brokers_default);
-    let created = admin.create_topics([&new_topic], &options);
-    for result in futures::executor::block_on(created).with_context(failure)? {
-        match result {
-            Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
-            Err((_, code)) => return Err(code).with_context(failure),
-        }
-    }
-    // Brokers learn of a topic a moment after the controller has made it.
-    let deadline = Instant::now() + TIMEOUT;
-    while identify(&log.client, topic)?.is_none() {
-        ensure!(Instant::now() < deadline, "{}: it has not appeared", failure());
-        std::thread::sleep(RETRY_PAUSE);
-    }
-    Ok(())
 }

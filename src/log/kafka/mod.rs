@@ -1,18 +1,25 @@
 //! Apache Kafka, through librdkafka.
 
 mod admin;
+mod group;
+mod manage;
 mod reader;
+mod transaction;
 mod writer;
 
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
+pub use group::{Commits, Group, Rebalance};
 use parking_lot::Mutex;
+use rdkafka::admin::AdminClient;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext, bindings};
+pub use transaction::Transactor;
+pub use writer::Appender;
 
 use super::{Log, Reader, Topic, Writer, check_topic_name};
 
@@ -26,6 +33,7 @@ const FIXED_SETTINGS: [(&str, &str); 7] = [
     ("enable.partition.eof", "true"),
     ("isolation.level", "read_committed"),
 ];
+const OWN_NAMES: [&str; 4] = ["bootstrap.servers", "group.id", "group.instance.id", "transactional.id"];
 
 pub struct KafkaLog {
     brokers: String,
@@ -33,6 +41,7 @@ pub struct KafkaLog {
     /// Asks about topics; it reads no records.
     client: BaseConsumer<Listener>,
     listener: Listener,
+    admin: OnceLock<AdminClient<Listener>>,
 }
 
 impl KafkaLog {
@@ -40,7 +49,7 @@ impl KafkaLog {
         // Client configuration files are often shared between programs, so these are no error.
         settings.retain(|(key, value)| {
             let fixed = FIXED_SETTINGS.iter().find(|(name, _)| name == key).map(|(_, fixed)| *fixed);
-            let is_ours = fixed.is_some() || ["group.id", "bootstrap.servers"].contains(&key.as_str());
+            let is_ours = fixed.is_some() || OWN_NAMES.contains(&key.as_str());
             if is_ours && fixed != Some(value) && value != brokers {
                 tracing::warn!("the Kafka setting {key} is ignored: Rekap sets it itself");
             }
@@ -48,7 +57,7 @@ impl KafkaLog {
         });
         let listener = Listener::default();
         let client = consumer(config(brokers, &[], &settings), listener.clone())?;
-        Ok(KafkaLog { brokers: brokers.to_owned(), settings, client, listener })
+        Ok(KafkaLog { brokers: brokers.to_owned(), settings, client, listener, admin: OnceLock::new() })
     }
 
     fn config(&self, defaults: &[(&str, String)]) -> ClientConfig {
@@ -92,6 +101,7 @@ impl Log for KafkaLog {
         serve_events(&self.client);
         match (described, self.listener.last_error.lock().take()) {
             (Ok(topic), _) => Ok(topic),
+            (Err(error), _) if is_denial(&error) => Err(error.context(format!("cannot look up topic {topic}"))),
             (Err(error), cause) => bail!(
                 "cannot look up topic {topic} in {}: {}. Check that the brokers are up, and --brokers and -X",
                 self.name(),
@@ -102,7 +112,7 @@ impl Log for KafkaLog {
 
     fn create(&self, topic: &str, partitions: i32) -> Result<()> {
         check_topic_name(topic)?;
-        admin::create(self, topic, partitions)
+        self.create_topic(topic, partitions, None, &[])
     }
 
     fn writer(&self, topic: &str) -> Result<Box<dyn Writer>> {
@@ -112,6 +122,27 @@ impl Log for KafkaLog {
     fn reader(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>> {
         Ok(Box::new(reader::KafkaReader::new(self, buffer_bytes)?))
     }
+}
+
+/// Whether the brokers have refused, so that trying again is of no use.
+pub fn is_denial(error: &anyhow::Error) -> bool {
+    use RDKafkaErrorCode::*;
+    let code = match error.downcast_ref::<KafkaError>() {
+        Some(error) => error.rdkafka_error_code(),
+        None => error.downcast_ref().copied(),
+    };
+    matches!(
+        code,
+        Some(
+            TopicAuthorizationFailed
+                | GroupAuthorizationFailed
+                | TransactionalIdAuthorizationFailed
+                | ClusterAuthorizationFailed
+                | InvalidTransactionTimeout
+                | MessageSizeTooLarge
+                | PolicyViolation
+        )
+    )
 }
 
 /// The partition that Kafka's Java client gives a key.

@@ -1,29 +1,30 @@
-//! Appending to a Kafka topic.
+//! Appending to Kafka topics.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
+use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext, PurgeConfig};
+use rdkafka::{ClientContext, Message};
 
 use super::{KafkaLog, Listener, settings_error};
-use crate::log::Writer;
+use crate::log::{Place, Writer};
 
-const POLL_WAIT: Duration = Duration::from_millis(2);
+const POLL_WAIT: Duration = Duration::from_millis(1);
 
-pub struct KafkaWriter {
-    producer: BaseProducer<Receipts>,
-    topic: String,
-    failure: String,
+pub struct Appender {
+    pub(super) producer: BaseProducer<Receipts>,
 }
 
 #[derive(Default)]
-struct Receipts {
+pub(super) struct Receipts {
     listener: Listener,
-    first_failure: Mutex<Option<KafkaError>>,
+    /// With its topic.
+    first_failure: Mutex<Option<(KafkaError, String)>>,
+    last_offsets: Mutex<HashMap<String, HashMap<i32, i64>>>,
 }
 
 impl ClientContext for Receipts {
@@ -40,49 +41,109 @@ impl ProducerContext for Receipts {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult, (): ()) {
-        if let Err((error, _)) = result {
-            self.first_failure.lock().get_or_insert_with(|| error.clone());
+        match result {
+            Ok(record) => {
+                let mut last_offsets = self.last_offsets.lock();
+                if !last_offsets.contains_key(record.topic()) {
+                    last_offsets.insert(record.topic().to_owned(), HashMap::new());
+                }
+                last_offsets.get_mut(record.topic()).map(|topic| topic.insert(record.partition(), record.offset()));
+            }
+            Err((error, record)) => {
+                self.first_failure.lock().get_or_insert_with(|| (error.clone(), record.topic().to_owned()));
+            }
         }
     }
 }
 
-impl KafkaWriter {
-    pub fn new(log: &KafkaLog, topic: &str) -> Result<KafkaWriter> {
-        let defaults = [
+impl Appender {
+    /// The user's settings override the `defaults`, but not the `fixed` ones.
+    pub fn new(log: &KafkaLog, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<Appender> {
+        let common = [
+            ("allow.auto.create.topics", "false"),
             ("compression.type", "lz4"),
-            ("delivery.report.only.error", "true"),
+            ("delivery.report.only.error", "false"),
             ("enable.idempotence", "true"),
             ("message.timeout.ms", "30000"),
-            ("queue.buffering.max.kbytes", "65536"),
         ];
-        let config = log.config(&defaults.map(|(key, value)| (key, value.to_owned())));
-        let producer = config.create_with_context(Receipts::default()).map_err(settings_error)?;
-        let failure = format!("cannot append to topic {topic} in Kafka at {}", log.brokers);
-        Ok(KafkaWriter { producer, topic: topic.to_owned(), failure })
+        let defaults: Vec<_> = common.iter().chain(defaults).map(|(key, value)| (*key, value.to_string())).collect();
+        let mut config = log.config(&defaults);
+        config.extend(fixed.iter().map(|(key, value)| (key.to_string(), value.to_string())));
+        Ok(Appender { producer: config.create_with_context(Receipts::default()).map_err(settings_error)? })
     }
 
-    fn collect_receipts(&self) -> Result<()> {
+    /// It waits while the queue is full and it `is_wanted`.
+    pub fn append(
+        &self,
+        (topic, partition): (&str, i32),
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        loop {
+            match self.producer.send(BaseRecord { key, payload: value, ..BaseRecord::to(topic).partition(partition) }) {
+                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => self.wait(is_wanted)?,
+                Err((error, _)) => return self.check().and(Err(error).with_context(|| failure(topic))),
+                Ok(()) => return Ok(()),
+            }
+        }
+    }
+
+    /// Waits until everything is in the log, while it `is_wanted`.
+    pub fn flush(&self, is_wanted: &dyn Fn() -> bool) -> Result<()> {
+        // The library's own `flush` waits in steps of 100 ms.
+        while self.producer.in_flight_count() > 0 {
+            self.wait(is_wanted)?;
+        }
+        self.check()
+    }
+
+    /// Of the last record that has been flushed there.
+    pub fn last_offset(&self, (topic, partition): &Place) -> Result<i64> {
+        let offset = self.producer.context().last_offsets.lock().get(topic).and_then(|all| all.get(partition).copied());
+        offset.filter(|offset| *offset >= 0).with_context(|| format!("the broker gave no offset in {topic}"))
+    }
+
+    pub(super) fn discard(&self) {
+        self.producer.purge(PurgeConfig::default().queue().inflight());
         self.producer.poll(POLL_WAIT);
-        self.producer.context().first_failure.lock().take().map_or(Ok(()), Err).with_context(|| self.failure.clone())
+    }
+
+    fn wait(&self, is_wanted: &dyn Fn() -> bool) -> Result<()> {
+        self.producer.poll(POLL_WAIT);
+        self.check()?;
+        ensure!(is_wanted(), "the brokers have not taken the records in time");
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        let first_failure = self.producer.context().first_failure.lock().take();
+        first_failure.map_or(Ok(()), |(error, topic)| Err(error).context(failure(&topic)))
+    }
+}
+
+fn failure(topic: &str) -> String {
+    format!("cannot append to topic {topic} in Kafka")
+}
+
+pub struct KafkaWriter {
+    appender: Appender,
+    topic: String,
+}
+
+impl KafkaWriter {
+    pub fn new(log: &KafkaLog, topic: &str) -> Result<KafkaWriter> {
+        let defaults = [("delivery.report.only.error", "true"), ("queue.buffering.max.kbytes", "65536")];
+        Ok(KafkaWriter { appender: Appender::new(log, &defaults, &[])?, topic: topic.to_owned() })
     }
 }
 
 impl Writer for KafkaWriter {
     fn append(&mut self, partition: i32, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<()> {
-        loop {
-            let record = BaseRecord { key, payload: value, ..BaseRecord::to(&self.topic).partition(partition) };
-            match self.producer.send(record) {
-                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => self.collect_receipts()?,
-                sent => return sent.map_err(|(error, _)| error).with_context(|| self.failure.clone()),
-            }
-        }
+        self.appender.append((&self.topic, partition), key, value, &|| true)
     }
 
     fn flush(&mut self) -> Result<()> {
-        // The library's own `flush` waits in steps of 100 ms.
-        while self.producer.in_flight_count() > 0 {
-            self.collect_receipts()?;
-        }
-        self.collect_receipts()
+        self.appender.flush(&|| true)
     }
 }

@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use super::scrape::Gauges;
 use crate::format::output::texts;
 use crate::pipeline::{Metric, Pipeline};
-use crate::query::{self, CellSource, PartitionStatus, Status};
-use crate::sql::{QueryMemory, syntax};
+use crate::query::PartitionStatus;
+use crate::sql::syntax;
 use crate::summary::values;
+use crate::worker::status::{Look, Sight};
 use crate::worker::{Engine, Stop};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
@@ -43,37 +44,52 @@ struct Series {
 
 impl Engine {
     /// Keeps the pipeline's metrics fresh until `stop`.
-    pub fn export_metrics(&self, memory: &QueryMemory, stop: Stop) {
+    pub fn export_metrics(&self, stop: Stop) {
+        while !stop() && !self.is_ready() {
+            std::thread::sleep(TICK);
+        }
         // The backlog that a worker starts with is no failure, unless it lasts.
         let started = Instant::now();
         let is_catching_up = || {
             let age = started.elapsed().as_secs_f64();
             let has_backlog =
                 |at: &PartitionStatus| at.lag_records > 0 && at.lag_seconds >= Some(age) && at.stalled.is_none();
-            age < MAX_LAG_SECONDS && self.tasks().status().is_ok_and(|status| status.partitions.iter().any(has_backlog))
+            let status = self.everywhere(stop).own_status(false);
+            age < MAX_LAG_SECONDS && status.is_ok_and(|own| own.partitions.iter().any(has_backlog))
         };
         while !stop() && is_catching_up() {
             std::thread::sleep(TICK);
         }
         while !stop() {
-            while self.refresh_a_metric(memory) && !stop() {}
+            while self.refresh_a_metric(stop) && !stop() {}
             std::thread::sleep(TICK);
         }
     }
 
     /// Whether one was due.
-    fn refresh_a_metric(&self, memory: &QueryMemory) -> bool {
-        let (tasks, exported) = (self.live.read(), &self.metrics.exported.0);
-        let Ok(view) = tasks.builds().view(None) else { return false };
+    fn refresh_a_metric(&self, stop: Stop) -> bool {
+        let (tasks, exported) = (self.tasks(), &self.metrics.exported.0);
+        let Ok(view) = tasks.builds.view(None) else { return false };
         let pipeline = view.pipeline;
-        exported.lock().retain(|_, evaluation| evaluation.sql == pipeline.sql);
+        // In a cluster it is the worker with the first partition that exports them, for all.
+        let is_exporter = tasks.get(&(pipeline.sources[0].topic.clone(), 0)).is_some_and(|slot| slot.lease.is_valid());
+        exported.lock().retain(|_, evaluation| is_exporter && evaluation.sql == pipeline.sql);
+        if !is_exporter {
+            return false;
+        }
         let last = |metric: &Metric| exported.lock().get(&metric.name).map(|last| last.at + last.rest);
         let due = pipeline.metrics.iter().filter(|metric| last(metric).is_none_or(|due| due <= Instant::now()));
         let Some(metric) = due.min_by_key(|metric| last(metric)) else { return false };
 
         let at = Instant::now();
-        let answer = tasks.status().and_then(|status| check_freshness(metric, pipeline, &status));
-        let answer = answer.and_then(|()| query::answer((*metric.query).clone(), None, &**tasks, memory.share()));
+        let mut took = Duration::ZERO;
+        let answer = self.settled(stop, |all| {
+            let started = Instant::now();
+            check_freshness(metric, pipeline, &all.ask(all.tasks.all_places()?, &Look { with_details: false })?)?;
+            let answer = all.query(&metric.query.to_string(), None);
+            took = started.elapsed();
+            answer
+        });
         let series = answer.and_then(|answer| Series::of(&answer.rows, metric)).map_err(|error| format!("{error:#}"));
         let mut exported = exported.lock();
         if let Err(error) = &series
@@ -81,16 +97,21 @@ impl Engine {
         {
             tracing::warn!("the metric {} fails: {error}", metric.name);
         }
-        let rest = (at.elapsed() * REST_FACTOR).clamp(REFRESH_INTERVAL, MAX_REST);
+        let rest = (took * REST_FACTOR).clamp(REFRESH_INTERVAL, MAX_REST);
         exported.insert(metric.name.clone(), Evaluation { sql: pipeline.sql.clone(), at, rest, series });
         true
     }
 }
 
-fn check_freshness(metric: &Metric, pipeline: &Pipeline, status: &Status) -> Result<()> {
+fn check_freshness(metric: &Metric, pipeline: &Pipeline, sights: &[Sight]) -> Result<()> {
     for source in syntax::table_names(&metric.query).iter().filter_map(|name| pipeline.source(name)) {
-        ensure!(status.log_error.is_none(), "the log cannot be reached, so its values would be stale");
-        for partition in status.partitions.iter().filter(|partition| partition.topic == source.topic) {
+        ensure!(
+            sights.iter().all(|sight| sight.log_error.is_none()),
+            "the log cannot be reached, so its values would be stale"
+        );
+        for partition in
+            sights.iter().flat_map(|sight| &sight.partitions).filter(|partition| partition.topic == source.topic)
+        {
             let is_fresh = partition.stalled.is_none() && partition.lag_seconds <= Some(MAX_LAG_SECONDS);
             ensure!(
                 is_fresh,

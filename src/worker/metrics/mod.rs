@@ -1,5 +1,6 @@
 //! What a worker counts as it goes. `scrape` adds what can be read off at any time.
 
+mod cluster;
 mod exported;
 mod scrape;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+pub(super) use cluster::ClusterMetrics;
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, exponential_buckets};
 
@@ -110,7 +112,7 @@ impl Metrics {
         let mut replay = self.replay.lock();
         let (began, done_before) = replay.map_or((Instant::now(), done_records), |(_, began, done)| (began, done));
         let rate = done_records.saturating_sub(done_before) as f64 / began.elapsed().as_secs_f64();
-        let remaining_seconds = (rate > 0.0).then(|| (total_records - done_records) as f64 / rate);
+        let remaining_seconds = (rate > 0.0).then(|| total_records.saturating_sub(done_records) as f64 / rate);
         *replay = Some((ReplayProgress { done_records, total_records, remaining_seconds }, began, done_before));
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
 
-use crate::query::{CellSource, PartitionStatus};
+use crate::query::PartitionStatus;
 use crate::worker::Engine;
 
 pub(super) struct Gauges(Registry);
@@ -34,8 +34,8 @@ impl Gauges {
 
 impl Engine {
     pub fn scrape(&self) -> Result<String> {
-        let tasks = self.tasks();
-        let (status, pipeline) = (tasks.status()?, tasks.builds().view(None)?.pipeline);
+        let all = self.everywhere(&|| false);
+        let (status, pipeline) = (all.own_status(true)?, all.tasks.builds.view(None)?.pipeline);
         let gauges =
             Gauges(Registry::new_custom(None, Some(HashMap::from([("pipeline".to_owned(), pipeline.name.clone())])))?);
         gauges.add(
@@ -79,17 +79,27 @@ impl Engine {
             "When the worker started, since 1970.",
             (self.metrics.started_at / crate::time::SECOND) as f64,
         )?;
-        let oldest_checkpoint = status.partitions.iter().map(|at| at.checkpoint_age_seconds).fold(0.0, f64::max);
         gauges.one(
             "rekap_checkpoint_age_seconds",
             "Since the least recent partition was last committed.",
-            oldest_checkpoint,
+            status.checkpoint_age_seconds(),
         )?;
         gauges.one(
             "rekap_checkpoint_interval_seconds",
             "The checkpoint interval.",
             self.settings.checkpoint_interval.as_secs_f64(),
         )?;
+
+        let restoring = self.cluster.as_ref().map_or(0, |cluster| cluster.holdings.restoring());
+        let partitions = all.tasks.all_places().ok().map(|places| places.len() as f64);
+        gauges.one("rekap_partitions", "The partitions of the whole pipeline.", partitions)?;
+        gauges.one(
+            "rekap_partitions_owned",
+            "The partitions that this worker folds.",
+            status.partitions.len() as f64,
+        )?;
+        gauges.one("rekap_partitions_restoring", "Those that it is reading from the changelog.", restoring as f64)?;
+        self.cluster.iter().try_for_each(|cluster| cluster.metrics.add_to(&gauges.0))?;
 
         gauges.one("rekap_memory_budget_bytes", "The memory budget.", self.settings.budget.0 as f64)?;
         gauges.one(

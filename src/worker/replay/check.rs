@@ -2,27 +2,24 @@
 
 use anyhow::Result;
 
-use super::loss;
 use super::plan::{Action, Plan};
 use crate::pipeline::Pipeline;
-use crate::query::CellSource;
 use crate::time::{self, Micros};
-use crate::worker::{Engine, Outcome};
+use crate::worker::Outcome;
+use crate::worker::errand::Everywhere;
 
-impl Engine {
+impl Everywhere<'_> {
     pub(in crate::worker) fn check(&self, sql: &str) -> Result<Outcome> {
-        let (pipeline, live) = (Pipeline::plan(sql)?, self.tasks());
-        let plan = Plan::of_edit(live.builds(), &pipeline)?;
+        let (pipeline, live) = (Pipeline::plan(sql)?, &self.tasks);
+        let plan = Plan::of_edit(&live.builds, &pipeline)?;
         let mut lines = Vec::new();
         for source in plan.sources.iter().filter(|source| source.needs_reading()) {
             let (name, zone) = (&source.index.source.topic, source.index.source.spelling.zone);
-            let topic = self.log.existing(name)?;
-            let seam = source
-                .counted_by
-                .map_or(Ok(Micros::MIN), |index| loss::expected(&live, index, &topic).map(|loss| loss.seam))?;
+            let topic = self.engine.log.existing(name)?;
+            let seam = source.counted_by.map_or(Ok(Micros::MIN), |index| self.expected_seam(index, &topic))?;
             for (summary, action) in &source.summaries {
                 let Action::Build(earlier) = action else { continue };
-                let is_changed = live.builds().catalog.edition(None)?.builds.contains_key(&summary.name);
+                let is_changed = live.builds.catalog.edition(None)?.builds.contains_key(&summary.name);
                 let what = if is_changed { "changed; rebuilt" } else { "new; backfilled" };
                 let before = if earlier.is_empty() {
                     "nothing holds the time before"
@@ -34,11 +31,8 @@ impl Engine {
                     seam => format!("{}: {what} from its seam, {}; {before}", summary.name, time::display(seam, zone)),
                 });
             }
-            let first_read = |partition| {
-                live.get(name, partition)
-                    .zip(source.counted_by)
-                    .map_or(0, |(task, index)| task.lock().fold(index).progress().first_offset)
-            };
+            let read = source.counted_by.map_or(Ok(Vec::new()), |index| self.progress_of(index))?;
+            let first_read = |partition: usize| read.get(partition).map_or(0, |progress| progress.first_offset);
             let records: i64 = (0..)
                 .zip(&topic.partitions)
                 .map(|(partition, held)| (held.end - held.start.max(first_read(partition))).max(0))

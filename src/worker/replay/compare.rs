@@ -5,24 +5,27 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::loss::Loss;
-use super::staging::Member;
+use super::staging::Staging;
+use super::step::Twins;
 use crate::format::output::{printable, texts};
 use crate::operator::decode_keys;
 use crate::packed::Packed;
 use crate::pipeline::Summary;
-use crate::query::CellSource;
 use crate::store::keys::{BUCKET_BYTES, Shelf};
-use crate::store::{BuildId, Cursor};
+use crate::store::{BuildId, Checkpoint, Cursor, Entries};
 use crate::time::{self, Micros};
-use crate::worker::{Stop, Tasks};
+use crate::worker::Stop;
 
 /// How many differing cells of a summary are named.
 const NAMED_CELLS: usize = 20;
+/// Mended buckets share a checkpoint, up to this size.
+const MENDING_BYTES: usize = 4 << 20;
 
 /// What comparing one build found.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Findings {
     compared_buckets: u64,
     /// Each one's partition, level and times.
@@ -49,31 +52,9 @@ struct Pair {
 
 impl<'a> Comparison<'a> {
     /// Both sets of tasks must be checkpointed, and standing still.
-    pub fn at(live: &Tasks, staged: &'a Tasks, builds: &[(&Member, BuildId, Loss)]) -> Comparison<'a> {
-        let mut shelves = Vec::new();
-        for (member, old, loss) in builds {
-            let (topic, seam) = (&member.summary.source.topic, live.builds().catalog.builds[old].seam);
-            for (partition, live) in live.of_topic(topic) {
-                let Some(staged) = staged.get(topic, partition) else { continue };
-                let (live, staged) = (live.lock(), staged.lock());
-                let (old, new) = (live.fold(*old), staged.fold(member.build));
-                let floors = old
-                    .progress()
-                    .horizons
-                    .iter()
-                    .zip(&new.progress().horizons)
-                    .map(|(&a, &b)| a.max(b).max(seam))
-                    .collect();
-                shelves.push(Pair {
-                    old: old.shelf(),
-                    new: new.shelf(),
-                    summary: member.summary.clone(),
-                    floors,
-                    loss: loss.clone(),
-                });
-            }
-        }
-        Comparison { stored: staged.store.cursor(), rebuilt: staged.store.cursor(), shelves }
+    pub fn at(staging: &'a Staging, twins: &Twins) -> Result<Comparison<'a>> {
+        let store = &staging.tasks.store;
+        Ok(Comparison { stored: store.cursor(), rebuilt: store.cursor(), shelves: staging.pairs(twins)? })
     }
 
     /// By old build.
@@ -137,6 +118,55 @@ impl<'a> Comparison<'a> {
     }
 }
 
+impl Staging<'_> {
+    fn pairs(&self, twins: &Twins) -> Result<Vec<Pair>> {
+        let mut pairs = Vec::new();
+        for source in &self.layout.sources {
+            let loss = self.loss(source)?;
+            for (old, member) in source.members().filter_map(|member| Some((twins.get(&member.build)?, member))) {
+                let seam = self.live.builds.catalog.builds[old].seam;
+                for live in self.live.of_topic(source.topic()) {
+                    let Some(staged) = self.tasks.get(&live.place) else { continue };
+                    let (live, staged) = (live.lock(), staged.lock());
+                    let (old, new) = (live.fold(*old), staged.fold(member.build));
+                    let horizons = old.progress().horizons.iter().zip(&new.progress().horizons);
+                    let floors = horizons.map(|(&a, &b)| a.max(b).max(seam)).collect();
+                    let (summary, loss) = (member.summary.clone(), loss.clone());
+                    pairs.push(Pair { old: old.shelf(), new: new.shelf(), summary, floors, loss });
+                }
+            }
+        }
+        Ok(pairs)
+    }
+
+    /// Both builds must stand still at the same offsets, with no cells in memory. Each bucket changes atomically.
+    pub fn mend(&self, twins: &Twins, findings: &BTreeMap<BuildId, Findings>) -> Result<()> {
+        for Pair { old, new, summary, loss, .. } in self.pairs(twins)? {
+            let Some(slot) = self.live.get(&(summary.source.topic.clone(), old.partition)) else { continue };
+            let (_turn, mut checkpoint) = (slot.turn.lock(), Checkpoint::default());
+            let save = |checkpoint| self.live.save(&[(&slot, checkpoint, None)]);
+            let differing = findings.get(&old.build).into_iter().flat_map(|found| &found.differing_buckets);
+            for (_, level, bucket) in differing
+                .filter(|(partition, _, bucket)| *partition == old.partition && loss.is_whole(*partition, bucket))
+            {
+                let (prefix, mut cells) = (old.bucket(*level, bucket.start), Entries::default());
+                let rebuilt = new.buckets(*level, bucket.start..bucket.start + 1);
+                self.live.store.cursor().scan(&rebuilt, &Entries::default(), |key, value| {
+                    cells.put_stored(&[&prefix, &key[BUCKET_BYTES..]], value);
+                    Ok(())
+                })?;
+                checkpoint.emptied.push(prefix);
+                checkpoint.shelves.push(cells);
+                if checkpoint.bytes() >= MENDING_BYTES {
+                    save(std::mem::take(&mut checkpoint))?;
+                }
+            }
+            save(checkpoint)?;
+        }
+        Ok(())
+    }
+}
+
 fn name_cell(pair: &Pair, level: usize, start: Micros, group: &[u8]) -> Result<String> {
     let summary = &pair.summary;
     let (width, time) = (summary.tilt.levels()[level].width, time::display(start, summary.source.spelling.zone));
@@ -158,16 +188,12 @@ impl Findings {
         self.differing_cells == 0
     }
 
-    /// Both builds must stand still, checkpointed at the same offsets, and the live tasks be opened
-    /// anew afterwards. Each bucket changes atomically.
-    pub fn mend(&self, live: &Tasks, old: BuildId, member: &Member, loss: &Loss) -> Result<()> {
-        for (partition, level, bucket) in
-            self.differing_buckets.iter().filter(|(partition, _, bucket)| loss.is_whole(*partition, bucket))
-        {
-            let shelf = |build| Shelf { build, partition: *partition };
-            live.store.copy_bucket(shelf(member.build), shelf(old), *level, bucket.start)?;
-        }
-        Ok(())
+    pub fn merge(&mut self, other: Findings) {
+        self.compared_buckets += other.compared_buckets;
+        self.differing_cells += other.differing_cells;
+        self.differing_buckets.extend(other.differing_buckets);
+        self.named.extend(other.named);
+        self.named.truncate(NAMED_CELLS);
     }
 
     pub fn describe(&self, summary: &Summary, loss: &Loss, is_verification: bool) -> String {

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::log::Topic;
 use crate::operator::{Fold, IndexRow};
-use crate::query::CellSource;
 use crate::store::{BuildId, Store};
 use crate::time::{self, EVENT_TIMES, HOUR, Micros};
-use crate::worker::Tasks;
+use crate::worker::errand::{Call, Errand, Everywhere};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Loss {
     /// For each partition, the times at which the log is not whole.
     pub by_partition: BTreeMap<i32, Vec<Range<Micros>>>,
@@ -40,6 +40,15 @@ impl Loss {
             }
         }
         self.by_partition.entry(partition).or_default().extend(lost);
+    }
+
+    /// Of the partitions of both.
+    pub fn merge(mut self, other: Loss) -> Loss {
+        self.by_partition.extend(other.by_partition);
+        self.holes.extend(other.holes);
+        self.holes.sort_by_key(|hole| (hole.start, hole.end));
+        self.holes.dedup();
+        Loss { seam: self.seam.max(other.seam), doubtful_until: self.doubtful_until.max(other.doubtful_until), ..self }
     }
 
     /// Marks times that were not read, and so are not whole, without moving the seam.
@@ -103,25 +112,33 @@ pub fn counted(index: &Fold, witness: &Fold, times: &Range<Micros>, store: &Stor
     })
 }
 
-/// What retention has taken, going by offsets alone. Only reading shows what compaction has.
-pub fn expected(tasks: &Tasks, index: BuildId, topic: &Topic) -> Result<Loss> {
-    let build = &tasks.builds().catalog.builds[&index];
-    let mut loss = Loss::new(build.seam);
-    for (partition, task) in tasks.of_topic(&build.topic) {
-        let task = task.lock();
-        let start = topic
-            .partitions
-            .get(partition as usize)
-            .filter(|_| task.is_of(topic))
-            .map_or(i64::MAX, |offsets| offsets.start);
-        let lost = lost_times(task.fold(index), &EVENT_TIMES, &tasks.store, |_, _, rows| {
-            Ok(rows
-                .into_iter()
-                .filter(|row| row.offsets.start < start)
-                .map(|row| (row.clone(), row.offsets.end > start))
-                .collect())
-        })?;
-        loss.add(partition, lost);
+/// What retention has taken of an index's events, going by offsets alone. Only reading shows what compaction has.
+#[derive(Serialize, Deserialize)]
+pub struct ExpectedLoss(BuildId, Topic);
+
+impl Errand for ExpectedLoss {
+    const NAME: &str = "expected loss";
+    type Reply = Vec<(i32, Vec<Range<Micros>>)>;
+
+    fn run(&self, call: Call) -> Result<Self::Reply> {
+        let ExpectedLoss(index, topic) = self;
+        call.each(|slot| {
+            let task = slot.lock();
+            let held = topic.partitions.get(task.partition as usize).filter(|_| task.is_of(topic));
+            let start = held.map_or(i64::MAX, |offsets| offsets.start);
+            lost_times(task.fold(*index), &EVENT_TIMES, &call.tasks.store, |_, _, rows| {
+                let lost = rows.into_iter().filter(|row| row.offsets.start < start);
+                Ok(lost.map(|row| (row.clone(), row.offsets.end > start)).collect())
+            })
+        })
     }
-    Ok(loss)
+}
+
+impl Everywhere<'_> {
+    pub fn expected_seam(&self, index: BuildId, topic: &Topic) -> Result<Micros> {
+        let mut loss = Loss::new(self.tasks.builds.catalog.builds[&index].seam);
+        let lost = self.ask_each(self.topic_of(index), &ExpectedLoss(index, topic.clone()))?;
+        (0..).zip(lost).for_each(|(partition, lost)| loss.add(partition, lost));
+        Ok(loss.seam)
+    }
 }

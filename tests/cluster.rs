@@ -1,0 +1,234 @@
+//! Several workers as one processor, and history in Kafka.
+
+use std::collections::BTreeMap;
+
+use crate::support::site::{Process, SALES, Site, TOTALS, sales, totals};
+use crate::support::topic::Topic;
+use crate::support::{assert_mentions, eventually};
+
+const HASTE: [&str; 4] = ["-X", "session.timeout.ms=6000", "-X", "heartbeat.interval.ms=200"];
+const DAY: i64 = 1440;
+
+fn metric(worker: &Process, name: &str) -> f64 {
+    let text = worker.get("/metrics");
+    let series = text.lines().filter(|line| line.starts_with(&format!("{name}{{")));
+    series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
+}
+
+fn await_shares(workers: &[&Process], each: f64) {
+    eventually("the workers share the partitions", || {
+        workers
+            .iter()
+            .all(|worker| metric(worker, "rekap_partitions_owned") == each && worker.get("/readyz") == "ready\n")
+    });
+}
+
+fn changelog(site: &Site) -> String {
+    format!("{0}-rekap-changelog-{0}", site.topic)
+}
+
+/// The builds of which a compacted changelog would hold anything, each with how many records.
+fn logged_builds(site: &Site, topic: &Topic) -> BTreeMap<u8, usize> {
+    let mut builds = BTreeMap::new();
+    topic
+        .live_keys(&changelog(site))
+        .iter()
+        .filter(|key| key.len() > 4)
+        .for_each(|key| *builds.entry(key[3]).or_default() += 1);
+    builds
+}
+
+#[test]
+fn orders_act_on_every_worker() {
+    let [first, second] = Site::pair();
+    let topic = Topic::create(&first, 4, &[]);
+    first.produce(&sales(0..3 * DAY), 4);
+    let with_metric = format!("{SALES} CREATE METRIC sold AS SELECT count(*) AS value FROM sales;");
+    let workers = [first.start(SALES, &HASTE), second.start(&with_metric, &HASTE)];
+    await_shares(&[&workers[0], &workers[1]], 2.0);
+    eventually("one worker exports the metric", || {
+        workers.iter().map(|worker| metric(worker, "sold")).sum::<f64>() == 4320.0
+    });
+
+    let status: serde_json::Value = serde_json::from_str(&first.ok(&["status", "--json"])).unwrap();
+    assert_eq!([&status["workers"], &status["partitions"]].map(|list| list.as_array().unwrap().len()), [2, 4]);
+    assert_eq!(second.rows("SELECT count(DISTINCT worker) FROM system.partitions"), "2");
+
+    // The seam is the latest of any partition's, and this one is all that has lost records.
+    topic.expire(&[0, 0, 0, 400]);
+    let edited = with_metric.replace("sum(n)", "sum(n), max(n)");
+    assert_mentions(&first.ok(&["check", first.file("edited.sql", &edited)]), "2024-03-02T02:40:00Z");
+    assert_mentions(&first.ok(&["replay", "edited.sql", "--as", "trial"]), "from 2024-03-02T02:40:00Z, its seam");
+    let recent_max = "SELECT max(n) FROM sales WHERE ts >= '2024-03-03'";
+    assert_mentions(&second.fails(&["query", recent_max, "--scan-limit", "0"]), "max(n)");
+    assert_mentions(&second.exits(0, &["diff", "trial"]).stderr, "no rows differ");
+
+    // A directory that has never seen the pipeline needs only its name.
+    let outsider = first.colleague();
+    outsider.ok(&["promote", "trial", "--pipeline", &first.topic]);
+    assert_eq!(
+        [&first, &second, &outsider].map(|site| site.rows(recent_max)),
+        [(); 3].map(|()| (3 * DAY - 1).to_string())
+    );
+    assert_mentions(&outsider.ok(&["verify"]), "agree with the log");
+    assert_mentions(&outsider.ok(&["status"]), "running, caught up");
+
+    // A file that is out of date is refused, or else changes nothing.
+    let late = first.colleague();
+    assert_mentions(&late.fails(&["run", late.file("stale.sql", SALES), "--until-end"]), "rekap replay");
+    second.ok(&["rollback"]);
+    late.run(SALES);
+    assert_mentions(&first.fails(&["query", recent_max, "--scan-limit", "0"]), "max(n)");
+    eventually("the metric is still there", || {
+        workers.iter().map(|worker| metric(worker, "sold")).sum::<f64>() == 4320.0
+    });
+
+    let before = logged_builds(&first, &topic).len();
+    first.ok(&["drop", "by_city", "--yes"]);
+    eventually("the dropped build leaves the changelog", || logged_builds(&first, &topic).len() == before - 1);
+    assert_eq!(second.rows(TOTALS), totals(0..3 * DAY));
+}
+
+#[test]
+fn a_worker_that_comes_back_reads_only_the_tail_and_a_paused_one_is_fenced() {
+    let [first, second] = Site::pair();
+    let topic = Topic::create(&first, 2, &[]);
+    first.produce(&sales(0..20_000), 2);
+    first.run(SALES);
+    let options = [&HASTE[..], &["--checkpoint-interval", "100ms"]].concat();
+    let (paused, other) = (first.start(SALES, &options), second.start(SALES, &options));
+    await_shares(&[&paused, &other], 1.0);
+    let whole_partition = metric(&other, "rekap_restored_bytes_total");
+
+    paused.signal(libc::SIGSTOP);
+    first.produce(&sales(20_000..20_010), 2);
+    // The query waits for the partition's next owner.
+    assert_eq!(second.rows(TOTALS), totals(0..20_010));
+    eventually("progress shows in the group", || topic.committed(&first.topic, 2) == [10_005; 2]);
+    paused.signal(libc::SIGCONT);
+    eventually("it learns that it was dropped", || {
+        paused.get("/metrics").contains(&format!("event=\"lost\",pipeline=\"{}\"}} 1", first.topic))
+    });
+    await_shares(&[&paused, &other], 1.0);
+    assert!((1.0..whole_partition / 10.0).contains(&metric(&paused, "rekap_restored_bytes_total")));
+    assert_eq!(first.rows(TOTALS), totals(0..20_010));
+}
+
+#[test]
+fn a_static_member_keeps_its_partitions_and_they_are_missed_meanwhile() {
+    let [first, second] = Site::pair();
+    first.produce(&sales(0..100), 2);
+    let options = ["--instance-id", "one", "-X", "session.timeout.ms=120000", "-X", "heartbeat.interval.ms=200"];
+    let (one, other) = (first.start(SALES, &options), second.start(SALES, &options[2..]));
+    await_shares(&[&one, &other], 1.0);
+    let rebalances = metric(&other, "rekap_rebalances_total");
+    assert_eq!(one.terminate(), Some(0));
+    assert_mentions(&second.ok(&["status"]), "1 PARTITIONS CANNOT BE ASKED");
+    assert_mentions(&second.fails(&["query", TOTALS]), "no worker has it");
+    let one = first.start(SALES, &options);
+    await_shares(&[&one, &other], 1.0);
+    assert_eq!((second.rows(TOTALS), metric(&other, "rekap_rebalances_total")), (totals(0..100), rebalances));
+
+    // Any other worker hands over as it stops, however long its session would last.
+    assert_eq!(other.terminate(), Some(0));
+    await_shares(&[&one], 2.0);
+}
+
+#[test]
+fn standalone_writes_nothing_and_its_history_is_uploaded_later() {
+    let site = Site::kafka();
+    let topic = Topic::create(&site, 2, &[]);
+    site.produce(&sales(0..2 * DAY), 2);
+    site.ok(&["run", site.file("p.sql", SALES), "--until-end", "--standalone"]);
+    topic.expire(&[DAY, DAY]);
+    site.ok(&["replay", site.file("p.sql", &SALES.replace("sum(n)", "sum(n), max(n)"))]);
+    assert_eq!((site.rows(TOTALS), topic.internal_topics()), (totals(0..2 * DAY), 0));
+
+    site.produce(&sales(2 * DAY..3 * DAY), 2);
+    assert_mentions(&site.exits(0, &["run", "--until-end"]).stderr, "uploading");
+    assert_mentions(&site.fails(&["run", "--standalone"]), "keeps its history in Kafka");
+    let empty = site.colleague();
+    assert_mentions(&empty.ok(&["query", TOTALS, "--format", "csv", "--pipeline", &site.topic]), &totals(0..3 * DAY));
+
+    // Two histories are never merged, and neither is thrown away.
+    let rival = site.colleague();
+    rival.ok(&["run", rival.file("p.sql", SALES), "--until-end", "--standalone"]);
+    assert_mentions(&rival.fails(&["run", "--until-end"]), "has a history of its own");
+    assert_eq!(rival.rows(TOTALS), totals(2 * DAY..3 * DAY));
+}
+
+#[test]
+fn dropping_the_pipeline_asks_and_a_backup_outlives_it() {
+    let [first, second] = Site::pair();
+    let topic = Topic::create(&first, 2, &[]);
+    first.produce(&sales(0..100), 2);
+    let workers = [first.start(SALES, &HASTE), second.start(SALES, &HASTE)];
+    await_shares(&[&workers[0], &workers[1]], 1.0);
+    first.produce(&sales(100..200), 2);
+    first.await_rows(TOTALS, &totals(0..200));
+    assert_eq!(workers.map(Process::terminate), [Some(0); 2]);
+    second.ok(&["backup", "copy"]);
+    topic.expire(&[100, 100]);
+
+    assert_mentions(&first.fails(&["drop", "--pipeline"]), &format!("the topic {} will be deleted", changelog(&first)));
+    assert_eq!(topic.internal_topics(), 2);
+    assert_eq!(first.call_with(&["drop", "--pipeline"], b"y\n").code, Some(0));
+    assert_eq!((topic.internal_topics(), topic.committed(&first.topic, 2)), (0, vec![0; 2]));
+    assert_mentions(&first.fails(&["query", TOTALS]), "no pipeline");
+    assert_mentions(&second.fails(&["run", "--until-end"]), "has been deleted");
+
+    second.ok(&["restore", "copy", "--replace"]);
+    second.ok(&["run", "--until-end", "--standalone"]);
+    second.ok(&["run", "--until-end"]);
+    first.ok(&["run", "--until-end", "--pipeline", &first.topic]);
+    assert_eq!(first.rows(TOTALS), totals(0..200));
+}
+
+#[test]
+fn large_cells_travel_and_expired_ones_leave() {
+    let site = Site::kafka();
+    let topic = Topic::create(&site, 1, &[]);
+    let pipeline = SALES
+        .replace("by_city AS", "by_city WITH (tilt = '1 hour for 1 day, 1 day') AS")
+        .replace("sum(n)", "sum(n), approx_top_k(city || repeat(md5(n::TEXT), 400), 1)");
+    site.produce(&sales(0..DAY), 1);
+    site.run(&pipeline);
+    let hours = |site: &Site| {
+        topic.live_keys(&changelog(site)).into_iter().filter(|key| key.starts_with(&[0, 0, 0, 2, 0, 0, 0, 0, 16]))
+    };
+    let first_day: Vec<_> = hours(&site).collect();
+    site.produce(&sales(9 * DAY..9 * DAY + 1), 1);
+    site.run(&pipeline);
+    assert!(first_day.len() >= 24 && hours(&site).all(|key| !first_day.contains(&key)));
+
+    topic.expire(&[DAY + 1]);
+    let (empty, top) = (site.colleague(), "SELECT approx_top_k(city || repeat(md5(n::TEXT), 400), 200) FROM sales");
+    empty.run(&pipeline);
+    assert!(site.rows(top).len() > 2_000_000 && empty.rows(top) == site.rows(top));
+}
+
+#[test]
+fn an_internal_topic_that_would_lose_history_is_refused() {
+    let site = Site::kafka();
+    site.produce(&sales(0..10), 1);
+    Topic::create(&Site { topic: changelog(&site), ..site.colleague() }, 1, &[]);
+    let refusal = site.fails(&["run", site.file("p.sql", SALES), "--until-end"]);
+    assert_mentions(&refusal, &format!("topic {} has cleanup.policy=delete", changelog(&site)));
+}
+
+#[test]
+fn a_worker_answers_while_the_brokers_are_away_and_goes_on_after() {
+    let mut brokers = crate::support::brokers::Brokers::start(1, "", &[]);
+    let site = Site { brokers: Some(brokers.addresses()), ..Site::embedded() };
+    site.produce(&sales(0..100), 2);
+    let _worker = site.start(SALES, &["-X", "session.timeout.ms=2000", "-X", "heartbeat.interval.ms=200"]);
+    site.await_rows(TOTALS, &totals(0..100));
+    brokers.kill(0);
+    eventually("its session ends", || site.log().contains("dropped this worker"));
+    let answer = site.exits(0, &["query", TOTALS, "--format", "csv"]);
+    assert!(answer.stdout.contains(&totals(0..100)) && answer.stderr.contains("may lag"), "{}", answer.stderr);
+    brokers.launch(0);
+    brokers.await_start(0);
+    site.produce(&sales(100..200), 2);
+    site.await_rows(TOTALS, &totals(0..200));
+}
