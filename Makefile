@@ -10,6 +10,7 @@ CARGO = $(if $(shell ls $(ROCKSDB)/lib/librocksdb.so 2>/dev/null),ROCKSDB_LIB_DI
 # A broker for the length of one command, unless BROKERS names one.
 KAFKA = $(if $(BROKERS),,tests/kafka/with-kafka) env
 PYTHON = benches/peers/python
+CONSOLE = src/serve/console
 SCRIPTS = .ci/run scripts/install tests/kafka/with-kafka tests/fixtures/freeze benches/peers/run $(PYTHON)
 
 .PHONY: build demo test chaos lint bench build-tools test-tools
@@ -23,6 +24,7 @@ demo: build
 test: test-tools
 	$(PYTHON) grafana/check.py
 	$(KAFKA) $(CARGO) test --release --locked
+	$(PYTHON) -m pytest --quiet -p no:cacheprovider tests/clients
 
 # `make test` runs a short form. SEED picks other faults.
 chaos: test-tools
@@ -33,14 +35,17 @@ lint: test-tools
 	$(CARGO) check --release --locked --all-targets
 	$(CARGO) clippy --release --locked --all-targets -- --deny warnings
 	shellcheck $(SCRIPTS)
-	$(PYTHON) -m ruff check --no-cache --config benches/peers/pyproject.toml benches grafana
-	$(PYTHON) -m mypy --cache-dir $(CACHE)/mypy --config-file benches/peers/pyproject.toml benches grafana
+	$(PYTHON) -m ruff check --no-cache --config benches/peers/pyproject.toml benches grafana tests
+	$(PYTHON) -m mypy --cache-dir $(CACHE)/mypy --config-file benches/peers/pyproject.toml benches grafana tests
+	npx --yes @biomejs/biome@2.6.12 lint --error-on-warnings $(CONSOLE)
+	npx --yes --package typescript@7.1.2 tsc --allowJs --checkJs --strict --noEmit --target esnext $(CONSOLE)/main.js
 	cd benches/peers && ./python -c 'import engines; engines.classpath()'
 
 bench: build test-tools
 	$(CARGO) bench --locked --bench micro
 	$(KAFKA) $(PYTHON) benches/operations.py
 	$(KAFKA) $(PYTHON) benches/cluster.py
+	$(KAFKA) $(PYTHON) benches/queries.py
 	benches/peers/run $(BENCH)
 
 build-tools:

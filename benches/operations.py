@@ -109,14 +109,14 @@ def lags_during_replay(folder: Path, url: str, producer: Producer, topic: str) -
     loader, lags = threading.Thread(target=load), []
     loader.start()
     time.sleep(1)
-    question = json.dumps({"query": {"sql": "SELECT 1"}}).encode()
+    question = json.dumps({"sql": "SELECT 1"}).encode()
     replay, until = subprocess.Popen([REKAP, "replay"], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), None
     try:
         while until is None or time.perf_counter() < until:
             lines = OPENER.open(f"{url}/metrics").read().decode().splitlines()
             read = sum(int(line.split()[-1]) for line in lines if line.startswith("rekap_records_read_total"))
             # A query waits through the switch, so that wait counts too.
-            OPENER.open(urllib.request.Request(f"{url}/v1/question", question, {"content-type": "application/json"})).read()
+            OPENER.open(urllib.request.Request(f"{url}/v1/query", question, {"content-type": "application/json"})).read()
             waiting = sent_at[read // per_tick :]
             lags.append(time.perf_counter() - waiting[0] if waiting else 0)
             until = until or (None if replay.poll() is None else time.perf_counter() + 1)

@@ -10,6 +10,8 @@ SELECT city, count(*) AS orders, sum(amount) AS revenue, approx_distinct(user_id
        approx_quantile(latency_ms, 0.99) AS p99, approx_top_k(product, 10) AS best_sellers
 FROM sales GROUP BY city;
 
+CREATE SAMPLE anything ON sales (city, product, amount, latency_ms) WITH (size = 500, tilt = '1 day');
+
 CREATE METRIC shop_revenue_today AS
 SELECT city, sum(amount) AS value FROM sales WHERE ts >= date_trunc('day', now()) GROUP BY city;
 

@@ -42,7 +42,8 @@ services:
 
   rekap:
     <<: *rekap
-    command: [run, /etc/rekap/shop.sql, --listen, "0.0.0.0:7420", --token-file, /run/secrets/token]
+    command: [run, /etc/rekap/shop.sql, --listen, "0.0.0.0:7420", --pg-listen, "0.0.0.0:5432", --token-file, /run/secrets/token]
+    ports: ["127.0.0.1:7420:7420"]
     secrets: [token]
     volumes: ["../examples:/etc/rekap:ro"]
     depends_on:
@@ -57,6 +58,7 @@ services:
   grafana:
     image: grafana/grafana:11.6.0
     ports: ["127.0.0.1:3000:3000"]
+    secrets: [token]
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
     volumes:

@@ -4,8 +4,8 @@
 
 #[path = "0001_create.rs"]
 mod create;
-#[path = "0002_origins.rs"]
-mod origins;
+#[path = "0002_origins_and_floors.rs"]
+mod origins_and_floors;
 
 use std::fs;
 
@@ -16,7 +16,7 @@ use super::{Directory, backup};
 
 pub type Step = fn(&DB) -> Result<()>;
 
-pub const STEPS: [Step; 2] = [create::apply, origins::apply];
+pub const STEPS: [Step; 2] = [create::apply, origins_and_floors::apply];
 
 /// Before each step on existing state, a copy is left in the data directory, which `rekap restore` takes.
 pub(super) fn run(db: &DB, directory: &Directory, steps: &[Step]) -> Result<()> {

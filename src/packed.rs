@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::Bytes;
+
 #[derive(Debug, Default, Clone)]
 pub struct Packed {
     bytes: Vec<u8>,
@@ -90,5 +93,20 @@ impl Packed {
     #[inline]
     pub fn heap_bytes(&self) -> usize {
         self.bytes.capacity() + self.ends.capacity() * size_of::<usize>()
+    }
+}
+
+impl Serialize for Packed {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter().map(Bytes::new))
+    }
+}
+
+impl<'de> Deserialize<'de> for Packed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Packed, D::Error> {
+        let (items, mut packed) = (Vec::<&[u8]>::deserialize(deserializer)?, Packed::default());
+        packed.bytes.reserve(items.iter().map(|item| item.len()).sum());
+        items.into_iter().for_each(|item| packed.push(item));
+        Ok(packed)
     }
 }

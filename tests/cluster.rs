@@ -90,6 +90,29 @@ fn orders_act_on_every_worker() {
 }
 
 #[test]
+fn scans_and_estimates_are_those_of_a_lone_worker() {
+    let ([first, second], pipeline) =
+        (Site::pair(), format!("{SALES} CREATE SAMPLE few ON sales (n) WITH (size = 50);"));
+    let lone = first.colleague();
+    first.produce(&sales(0..5 * DAY), 4);
+    lone.ok(&["run", lone.file("pipeline.sql", &pipeline), "--until-end", "--standalone"]);
+    let workers = [first.start(&pipeline, &HASTE), second.start(&pipeline, &HASTE)];
+    await_shares(&[&workers[0], &workers[1]], 2.0);
+    first.await_rows(TOTALS, &totals(0..5 * DAY));
+    for (sql, scan_limit) in [
+        ("SELECT city, sum(n) FROM sales WHERE ts > '2024-03-02 10:17' GROUP BY 1 ORDER BY 1", "60"),
+        ("SELECT max(n), count(DISTINCT n) FROM sales", "10000"),
+        ("SELECT approx_sum(n) FROM sales WHERE n % 7 = 0", "0"),
+        ("SELECT city, approx_count(*) FROM sales WHERE ts > '2024-03-02 10:17' GROUP BY 1 ORDER BY 1", "0"),
+        ("SELECT * FROM few ORDER BY n", "0"),
+    ] {
+        let [alone, first, second] =
+            [&lone, &first, &second].map(|site| site.ok(&["query", sql, "--scan-limit", scan_limit]));
+        assert_eq!([&first, &second], [&alone; 2]);
+    }
+}
+
+#[test]
 fn a_worker_that_comes_back_reads_only_the_tail_and_a_paused_one_is_fenced() {
     let [first, second] = Site::pair();
     let topic = Topic::create(&first, 2, &[]);

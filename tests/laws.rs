@@ -6,6 +6,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, StringArray};
 use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
 use fastrand::Rng;
+use rekap::summary::sample::{Drawn, Sampler, rows_to_sample};
 use rekap::summary::{Column, Kind, Question, Side};
 
 use crate::support::for_seeds;
@@ -153,6 +154,37 @@ fn damaged_bytes_are_an_error() {
     for_every_summary(|kind, _, _, values, _| {
         let bytes = Cell::of(kind, values).bytes();
         assert!(Cell::empty(kind, values.data_type()).0.load(0, &bytes[..bytes.len() - 1]).is_err(), "{kind:?}");
+    });
+}
+
+#[test]
+fn a_sample_is_the_same_however_its_rows_came_together() {
+    for_seeds(60, |random| {
+        let ([numbers, ..], is_weighted) = (columns(random), random.bool());
+        let sampler = Sampler { size: random.usize(10..300), is_weighted, numbers: 1 };
+        let (offsets, kind) = (Vec::from_iter(0..numbers.len() as i64), Kind::Sample(sampler));
+        let rows = rows_to_sample(
+            &vec![3; offsets.len()],
+            &offsets,
+            is_weighted.then_some(&numbers),
+            std::slice::from_ref(&numbers),
+        );
+        let rows: ArrayRef = Arc::new(rows.unwrap());
+        let drawn = |cell: Cell| {
+            let mut drawn = Drawn::default();
+            sampler.draw(&cell.bytes(), usize::MAX, &mut drawn).unwrap();
+            (drawn.rows.iter().map(<[u8]>::to_vec).collect::<Vec<_>>(), drawn.weights)
+        };
+        let (at_once, mut reloaded) = (drawn(Cell::of(kind, &rows)), Cell::empty(kind, rows.data_type()));
+        for piece in pieces(&rows, random) {
+            let saved = reloaded.fold(&piece).bytes();
+            reloaded = Cell::empty(kind, rows.data_type());
+            reloaded.0.load(0, &saved).unwrap();
+        }
+        assert!(reloaded.bytes() == Cell::of(kind, &rows).bytes());
+        assert!(drawn(Cell::in_pieces(kind, &rows, random)) == at_once);
+        assert!(at_once.1.iter().filter(|weight| **weight > 0.0).count() <= sampler.size);
+        assert!(is_weighted || (at_once.1.iter().sum::<f64>() - rows.len() as f64).abs() < 1e-6);
     });
 }
 

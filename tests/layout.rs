@@ -6,6 +6,7 @@ use std::path::Path;
 fn text_under(path: &Path) -> String {
     match fs::read_dir(path) {
         Ok(entries) => entries.map(|entry| text_under(&entry.unwrap().path())).collect(),
+        Err(_) if path.is_file() => fs::read_to_string(path).unwrap(),
         Err(_) => fs::read_to_string(path.with_extension("rs")).unwrap(),
     }
 }

@@ -5,6 +5,8 @@ mod changelog;
 mod chaos;
 mod cluster;
 mod commands;
+mod coverage;
+mod differential;
 mod embedded_log;
 mod history;
 mod json;

@@ -147,7 +147,9 @@ fn every_panel_has_data_and_alerts_tell_faults_from_health() {
             expression.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("rekap_"));
         names.for_each(|name| assert!(prometheus.has_had(name), "no worker exports {name}"));
     }
-    let dashboards = files_in(&in_project("grafana/dashboards"), ".json");
+    let mut dashboards = files_in(&in_project("grafana/dashboards"), ".json");
+    // The tests of the Postgres protocol run this one.
+    dashboards.retain(|path| !path.ends_with("history.json"));
     assert_eq!(dashboards.len(), 4);
     for path in dashboards {
         let dashboard: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();

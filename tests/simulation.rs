@@ -13,8 +13,8 @@ use rekap::store::{Directory, Store};
 use rekap::time::{DAY, HOUR, MINUTE, Micros};
 use rekap::worker::{Budget, Engine, Order, Replay, Settings, Start};
 
-use crate::support::memory_log::{MemoryLog, Partition};
-use crate::support::{ask, assert_mentions, at, eventually, for_seeds, utc};
+use crate::support::memory_log::{MemoryLog, Partition, catch_up};
+use crate::support::{ask, ask_with, assert_mentions, at, eventually, for_seeds, utc};
 
 /// What edits change: the meaning of `net`, and which measures there are.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +31,8 @@ impl Edition {
              CREATE SUMMARY s WITH (tilt = '1 minute for 6 hours, 1 hour for 60 days, 1 day') AS
              SELECT k, count(*), sum(v), sum(net), sum(f), stddev(f), approx_distinct(v), approx_quantile(f, 0.5),
                     approx_top_k(v, 3){} FROM e GROUP BY k;
-             CREATE SUMMARY large WITH (tilt = '1 day') AS SELECT min(v) FROM e WHERE v > 500;",
+             CREATE SUMMARY large WITH (tilt = '1 day') AS SELECT min(v) FROM e WHERE v > 500;
+             CREATE SAMPLE few ON e (k, v, f) WITH (size = 30, weight = 'f', tilt = '1 day');",
             self.discount,
             if self.has_max { ", max(v)" } else { "" }
         )
@@ -66,19 +67,19 @@ fn open(folder: &tempfile::TempDir, log: &MemoryLog, settings: Settings) -> Engi
     let store = Store::open(&Directory::new(folder.path().to_owned()), 4 << 20).unwrap();
     let mut engine = Engine::new(store, Arc::new(log.clone()), settings).unwrap();
     // The budgets are far below any that a user can give.
-    engine.query_memory = rekap::sql::QueryMemory::unlimited();
+    engine.query_memory = rekap::sql::Allowance::unlimited();
     engine
-}
-
-fn catch_up(engine: &Engine) -> Result<()> {
-    engine.run(Some(&engine.survey(false)?), &|| false, &mut |_| {}).map(drop)
 }
 
 impl World<'_> {
     fn engine(&mut self) -> Engine {
         let budget = Budget(self.random.choice([300_000, 2_000_000, 1 << 30]).unwrap());
         let checkpoint_interval = Duration::from_millis(self.random.choice([2, 60_000]).unwrap());
-        open(&self.folder, &self.log, Settings { threads: self.random.usize(1..4), budget, checkpoint_interval })
+        open(
+            &self.folder,
+            &self.log,
+            Settings { threads: self.random.usize(1..4), budget, checkpoint_interval, ..Settings::default() },
+        )
     }
 
     fn produce(&mut self) {
@@ -248,8 +249,18 @@ impl World<'_> {
         let lost =
             self.events.iter().filter(|event| !log.partitions[event.partition].records.contains_key(&event.offset));
         let whole_from = lost.map(|event| event.time / HOUR * HOUR + HOUR).max().unwrap_or(0);
+        drop(log);
         let edition = *self.editions.last().unwrap();
         for from in [0, whole_from] {
+            // So is what only the log has.
+            let sql = format!(
+                "SELECT date_trunc('hour', ts), k, sum(v - 7) FROM e WHERE ts >= '{}' GROUP BY 1, 2 ORDER BY 1, 2",
+                utc(from)
+            );
+            match ask_with(engine, &sql, Default::default()) {
+                Ok((rows, _)) => assert!(rows == self.expected(HOUR, from, |values| sum(values, 7))),
+                Err(refusal) => assert!(from < whole_from && refusal.contains("log"), "{refusal}"),
+            }
             let measures = if edition.has_max { "sum(net), max(v)" } else { "sum(net), NULL" };
             let greatest =
                 |values: &[Option<i64>]| text(values.iter().flatten().copied().max().filter(|_| edition.has_max));
@@ -289,6 +300,9 @@ fn answers_stay_right_whatever_happens() {
         calm.adopt(&pipeline, &Start::Earliest).and_then(|()| catch_up(&calm)).unwrap();
         let by_day = EVERYTHING.replace("ROLLUP (date_trunc('day', ts), k)", "1, 2");
         assert!(ask(&engine, &by_day).unwrap().0 == ask(&calm, &by_day).unwrap().0);
+        let estimates =
+            "SELECT k, approx_sum(f), upper_bound(approx_count(*)) FROM e WHERE v < 900 GROUP BY k ORDER BY k";
+        assert_eq!(ask(&engine, estimates).unwrap().0, ask(&calm, estimates).unwrap().0);
         if world.editions.len() == 1 {
             assert!(ask(&engine, EVERYTHING).unwrap().0 == ask(&calm, EVERYTHING).unwrap().0);
         }

@@ -1,19 +1,21 @@
 //! Runs the cases in `tests/sql`: on unsaved cells, after a restart, and after a replay.
 //!
 //! A file is a run of blocks, each begun by a line such as `== query`. After `pipeline` and `events`
-//! (one record a line, for each source's topic) come queries, each followed by its `rows` as CSV or
-//! by words of its `refusal`, and perhaps by words of a `notice`. No other notice is allowed.
+//! (one record a line, for each source's topic) come queries, each followed by its `rows` as CSV, by
+//! `words` of them, or by words of its `refusal`, and perhaps by words of a `notice`. No other notice is allowed.
+//! A query does not read the log, unless lines of `SET` before it say so.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rekap::log::{EmbeddedLog, Log};
 use rekap::pipeline::Pipeline;
+use rekap::query::Options;
 use rekap::store::{Directory, Store};
 use rekap::worker::{Engine, Order, Replay, Settings, Start};
 
 use crate::support::site::files_in;
-use crate::support::{ask, eventually};
+use crate::support::{ask_with, eventually};
 
 fn blocks(text: &str) -> Vec<(&str, &str)> {
     text.split("\n== ")
@@ -29,12 +31,17 @@ fn failures(engine: &Engine, blocks: &[(&str, &str)]) -> Vec<String> {
         let (sql, of_kind) = (case[0].1, |wanted: &'static str| {
             case.iter().filter(move |(kind, _)| *kind == wanted).map(|(_, body)| *body)
         });
-        let answer = ask(engine, sql);
+        let (mut options, (settings, sql)) = (Options::without_log(None), sql.rsplit_once(";\n").unwrap_or(("", sql)));
+        for (name, value) in settings.split(';').filter_map(rekap::query::setting) {
+            options.set(&name, value.as_deref()).unwrap();
+        }
+        let answer = ask_with(engine, sql, options);
         let is_right = match (&answer, case[1]) {
             (Ok((rows, notices)), ("rows", expected)) => {
                 let is_given = |expected| notices.iter().any(|notice| notice.contains(expected));
                 rows == expected && of_kind("notice").count() == notices.len() && of_kind("notice").all(is_given)
             }
+            (Ok((rows, _)), ("words", expected)) => expected.lines().all(|words| rows.contains(words)),
             (Err(refusal), ("refusal", _)) => of_kind("refusal").all(|expected| refusal.contains(expected)),
             _ => false,
         };

@@ -1,14 +1,16 @@
 //! `rekap check`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 
 use super::site::Site;
-use super::{Exit, pipeline_file, print_lines};
-use crate::pipeline::Summary;
+use super::{Exit, pipeline_file, print_lines, tell};
+use crate::pipeline::{Pipeline, Summary};
+use crate::query::{self, Need};
+use crate::sql::syntax;
 use crate::time::{DAY, Micros};
 use crate::worker::Order;
 
@@ -18,14 +20,20 @@ const DIMENSION_BYTES: u64 = 10;
 
 /// Reports a pipeline file's problems; or says what a replay of it would do, and how large its state gets
 #[derive(Args)]
-#[command(after_help = "Example:\n  rekap check shop.sql")]
+#[command(after_help = "Examples:\n  rekap check shop.sql\n  rekap check shop.sql --queries dashboards.sql")]
 pub struct Check {
     file: PathBuf,
+    /// Say instead which of this file's queries would need the log
+    #[arg(long, value_name = "FILE")]
+    queries: Option<PathBuf>,
 }
 
 impl Check {
     pub fn run(self, site: &Site) -> Result<Exit> {
         let pipeline = pipeline_file::read(&self.file)?;
+        if let Some(queries) = &self.queries {
+            return survey(queries, &pipeline);
+        }
         let mut lines = vec![format!("{} is valid", self.file.display())];
         if site.worker()?.is_some() || site.pipeline().is_some() || site.stopped_state()?.is_some() {
             lines.extend(site.quick_order(&Order::Check { sql: pipeline.sql.clone() })?.lines);
@@ -37,6 +45,38 @@ impl Check {
         lines.extend(pipeline.summaries.iter().map(|summary| projected_size(summary)));
         print_lines(&lines)
     }
+}
+
+fn survey(path: &Path, pipeline: &Pipeline) -> Result<Exit> {
+    let script = pipeline_file::read_sql(path)?;
+    let mut queries = syntax::split(&script).with_context(|| format!("cannot read {}", path.display()))?;
+    queries.retain(|(_, sql)| query::setting(sql).is_none());
+    ensure!(!queries.is_empty(), "{} has no query", path.display());
+    let (mut needing_log, mut wrong) = (0, 0);
+    for (offset, sql) in &queries {
+        let place = format!("{}:{}", path.display(), script[..*offset].matches('\n').count() + 1);
+        let verdicts = match query::survey(sql, pipeline) {
+            Ok(verdicts) => verdicts,
+            Err(error) => {
+                wrong += 1;
+                tell(&format!("{place}: {error:#}"));
+                continue;
+            }
+        };
+        let worst = verdicts.into_iter().max_by(|a, b| a.need.cmp(&b.need));
+        let (need, why) =
+            worst.map_or((Need::Nothing, "it reads no source".to_owned()), |worst| (worst.need, worst.text));
+        needing_log += usize::from(need >= Need::LogForEdges);
+        let need = match need {
+            Need::Nothing => "needs no log",
+            Need::LogLater => "needs no log for recent times",
+            Need::LogForEdges => "needs the log for its edges",
+            Need::Log => "needs the log",
+        };
+        print_lines(&[format!("{place}: {need}: {why}")])?;
+    }
+    ensure!(wrong == 0, "{wrong} of {} queries cannot be planned; end each with a semicolon", queries.len());
+    print_lines(&[format!("{needing_log} of {} queries would need the log", queries.len())])
 }
 
 fn projected_size(summary: &Summary) -> String {

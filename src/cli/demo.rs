@@ -1,16 +1,19 @@
 //! `rekap demo`.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 
+use super::listen::DEFAULT_LISTEN;
 use super::open::Role;
 use super::query::{Format, show};
 use super::site::Site;
 use super::{Exit, print_lines, progress, run};
 use crate::log::Log;
 use crate::pipeline::Pipeline;
+use crate::query::Options;
 use crate::time::{self, DAY, Micros, SECOND, Zone};
 use crate::worker::{Question, Settings, Start};
 
@@ -20,15 +23,14 @@ const PARTITIONS: i32 = 4;
 const DAYS: Micros = 30;
 const CITIES: [&str; 8] = ["Lagos", "Tokyo", "São Paulo", "Berlin", "Mumbai", "Chicago", "Cairo", "Sydney"];
 
-const QUESTIONS: [(&str, &str); 4] = [
+const QUESTIONS: [(&str, &str); 5] = [
     (
         "Revenue by city, exactly",
         "SELECT city, count(*) AS orders, sum(amount) AS revenue\nFROM sales GROUP BY city ORDER BY revenue DESC",
     ),
     (
         "Distinct buyers each week, with 95% bounds",
-        "SELECT CAST(date_trunc('week', ts) AS DATE) AS week, approx_distinct(user_id) AS buyers,\n       \
-         lower_bound(approx_distinct(user_id)) AS at_least, upper_bound(approx_distinct(user_id)) AS at_most\n\
+        "SELECT CAST(date_trunc('week', ts) AS DATE) AS week, approx_distinct(user_id) AS buyers\n\
          FROM sales GROUP BY week ORDER BY week",
     ),
     (
@@ -40,6 +42,11 @@ const QUESTIONS: [(&str, &str); 4] = [
         "Berlin's best sellers",
         "SELECT item.value AS product, item.lower AS at_least, item.upper AS at_most\n\
          FROM (SELECT unnest(approx_top_k(product, 3)) AS item FROM sales WHERE city = 'Berlin')",
+    ),
+    (
+        "A question that no summary was made for, from the sample",
+        "SELECT city, approx_count(*) AS large_and_slow\n\
+         FROM sales WHERE amount > 100 AND latency_ms > 100 GROUP BY city ORDER BY 2 DESC LIMIT 3",
     ),
 ];
 
@@ -77,11 +84,13 @@ impl Demo {
 
         for (title, sql) in QUESTIONS {
             print_lines(&[format!(" \n-- {title}\n{sql};")])?;
-            show(&engine.answer(&Question::Query { sql: sql.to_owned(), branch: None }, &|| false)?, Format::Table)?;
+            let options = Options { with_bounds: true, ..Options::without_log(None) };
+            show(&engine.answer(&Question::Query { sql: sql.to_owned(), options }, &Arc::default())?, Format::Table)?;
         }
         let program = std::env::args().next().unwrap_or_default();
         print_lines(&[format!(
-            " \nAsk your own:\n  {program} query --data-dir {folder} \"SELECT city, avg(amount) FROM sales GROUP BY city\""
+            " \nAsk your own, in a shell:\n  {program} query --data-dir {folder}\n\
+             Or start a worker, and open its console at http://{DEFAULT_LISTEN}:\n  {program} run --data-dir {folder}"
         )])
     }
 }

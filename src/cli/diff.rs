@@ -23,6 +23,6 @@ pub struct Diff {
 
 impl Diff {
     pub fn run(self, site: &Site) -> Result<Exit> {
-        show(&site.ask(&Question::Diff { branch: self.branch, sql: self.sql })?, self.format)
+        show(&site.ask(&Question::Diff { branch: self.branch, sql: self.sql }, &Default::default())?, self.format)
     }
 }

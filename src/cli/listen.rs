@@ -9,14 +9,17 @@ use clap::Args;
 use crate::serve::{Door, Token, tls};
 use crate::worker::host_name;
 
-const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
 
 #[derive(Args, Default)]
 pub struct Listen {
-    /// Where to serve metrics, health and queries; port 0 picks one, and beyond loopback it needs a token
+    /// Where to serve the console, queries, metrics and health; port 0 picks one, and beyond loopback it needs a token
     /// [default: 127.0.0.1:7420, or nowhere with --until-end]
     #[arg(long, env = "REKAP_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
+    /// Where to speak the Postgres protocol, such as 127.0.0.1:5432; the token is the password
+    #[arg(long, env = "REKAP_PG_LISTEN", value_name = "ADDR")]
+    pg_listen: Option<String>,
     /// The host, host:port or URL by which other workers reach this one [default: that of --listen]
     #[arg(long, env = "REKAP_ADVERTISE", value_name = "ADDR")]
     advertise: Option<String>,
@@ -30,6 +33,7 @@ pub struct Listen {
 
 pub struct Bound {
     pub door: Door,
+    pub postgres_door: Option<Door>,
     /// For programs on this machine, and for other workers.
     pub local_url: String,
     pub advertised_url: String,
@@ -48,9 +52,15 @@ fn bind(address: &str, option: &str, token: Option<&Token>) -> Result<TcpListene
 impl Listen {
     /// Unless it `must`, it listens only if it is told where.
     pub fn bind(&self, must: bool, token: Option<Token>) -> Result<Option<Bound>> {
+        let must = must || self.pg_listen.is_some();
         let Some(address) = self.listen.as_deref().or(must.then_some(DEFAULT_LISTEN)) else { return Ok(None) };
         let tls = self.tls_cert.as_deref().zip(self.tls_key.as_deref()).map(|(chain, key)| tls::server(chain, key));
         let door = Door { listener: bind(address, "--listen", token.as_ref())?, tls: tls.transpose()?, token };
+        let postgres_door = self.pg_listen.as_deref().map(|address| {
+            let listener = bind(address, "--pg-listen", door.token.as_ref())?;
+            tracing::info!("speaking the Postgres protocol on {}", listener.local_addr()?);
+            anyhow::Ok(Door { listener, tls: door.tls.clone(), token: door.token.clone() })
+        });
         let (bound, scheme) = (door.listener.local_addr()?, if door.tls.is_some() { "https" } else { "http" });
         let (mut local, port) = (bound, bound.port());
         if bound.ip().is_unspecified() {
@@ -69,6 +79,6 @@ impl Listen {
         ensure!(is_url && !advertised_url.contains('@'), "--advertise takes a host, host:port or URL");
         // The certificate is for the name that others use.
         let local_url = if door.tls.is_some() { advertised_url.clone() } else { format!("{scheme}://{local}") };
-        Ok(Some(Bound { door, local_url, advertised_url }))
+        Ok(Some(Bound { postgres_door: postgres_door.transpose()?, door, local_url, advertised_url }))
     }
 }

@@ -16,6 +16,7 @@ mod promote;
 mod query;
 mod replay;
 mod run;
+mod shell;
 mod site;
 mod status;
 

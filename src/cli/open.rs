@@ -1,5 +1,6 @@
 //! Getting a command done: by the directory's worker, or else by an engine of its own.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::pipeline::Pipeline;
 use crate::query::Answer;
 use crate::serve::Client;
 use crate::store::{Catalog, Store};
-use crate::worker::{Budget, Cluster, Engine, Identity, Link, Order, Outcome, Overview, Question, Report, Settings};
+use crate::worker::{Cluster, Engine, Identity, Link, Order, Outcome, Overview, Question, Report, Settings};
 
 /// How long a query of stopped state waits to hear how far the log has come.
 const LOG_WAIT: Duration = Duration::from_secs(2);
@@ -117,8 +118,7 @@ impl Site {
     fn open_to_read(&self) -> Result<Opened<'_>> {
         let store = self.stopped_state()?.ok_or_else(|| self.no_pipeline())?;
         let remembered = |_| self.connect_to(&self.directory().followed_brokers()?.unwrap_or_default());
-        let settings = Settings { budget: Budget(usize::MAX), ..Settings::default() };
-        self.opened(store, self.followed_log().or_else(remembered)?, settings, None)
+        self.opened(store, self.followed_log().or_else(remembered)?, Settings::default(), None)
     }
 
     /// An engine that changes nothing. It asks the cluster's workers if there are any, and else has the
@@ -185,8 +185,8 @@ impl Site {
         here(&self.reader()?)
     }
 
-    pub fn ask(&self, question: &Question) -> Result<Answer> {
-        self.read(|worker| worker.ask(question), |engine| engine.answer(question, &|| false))
+    pub fn ask(&self, question: &Question, is_cancelled: &Arc<AtomicBool>) -> Result<Answer> {
+        self.read(|worker| worker.ask(question, is_cancelled), |engine| engine.answer(question, is_cancelled))
     }
 
     pub fn overview(&self) -> Result<Overview> {

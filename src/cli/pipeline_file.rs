@@ -16,9 +16,13 @@ pub fn text_reader<R: Read>(input: R) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
 }
 
-pub fn read(path: &Path) -> Result<Pipeline> {
+pub fn read_sql(path: &Path) -> Result<String> {
     let sql = File::open(path).and_then(|file| io::read_to_string(text_reader(file).take(MAX_SQL_BYTES as u64 + 1)));
-    let sql = sql.with_context(|| format!("cannot read {}", path.display()))?;
+    sql.with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn read(path: &Path) -> Result<Pipeline> {
+    let sql = read_sql(path)?;
     let checked =
         Pipeline::plan(&sql).map_err(|problems| problems.0).and_then(|pipeline| match metric_problems(&pipeline) {
             problems if problems.is_empty() => Ok(pipeline),

@@ -1,6 +1,7 @@
 //! The process itself: its logs, its limits, its signals and its end.
 
 use std::io::IsTerminal;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
@@ -43,13 +44,29 @@ pub fn prepare(log_format: LogFormat) {
     }
 }
 
-/// While the runtime lives, SIGTERM and SIGINT only make [`is_stopping`] true. A second Ctrl-C ends the process.
-pub fn catch_signals() -> Result<Runtime> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
+fn runtime() -> Result<Runtime> {
+    Ok(tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .thread_stack_size(STACK_BYTES)
         .enable_all()
-        .build()?;
+        .build()?)
+}
+
+/// While the runtime lives, Ctrl-C only sets `flag`.
+pub fn on_interrupt(flag: Arc<AtomicBool>) -> Result<Runtime> {
+    let runtime = runtime()?;
+    let mut interrupt = runtime.block_on(async { signal(SignalKind::interrupt()) })?;
+    runtime.spawn(async move {
+        while interrupt.recv().await.is_some() {
+            flag.store(true, Relaxed);
+        }
+    });
+    Ok(runtime)
+}
+
+/// While the runtime lives, SIGTERM and SIGINT only make [`is_stopping`] true. A second Ctrl-C ends the process.
+pub fn catch_signals() -> Result<Runtime> {
+    let runtime = runtime()?;
     let inside = runtime.enter();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     runtime.spawn(async move {

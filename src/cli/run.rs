@@ -14,7 +14,7 @@ use super::site::{Resources, Site};
 use super::{Exit, pipeline_file, process};
 use crate::operator::Tally;
 use crate::serve;
-use crate::worker::{Engine, Identity, Report, Start};
+use crate::worker::{Engine, Identity, Report, Settings, Start};
 
 /// For queries that are under way when the worker stops.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
@@ -44,6 +44,9 @@ pub struct Run {
     /// Go on past records that the log lost before they were read, and record the gap
     #[arg(long)]
     accept_gap: bool,
+    /// How long a query may take
+    #[arg(long, env = "REKAP_QUERY_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    query_timeout: Duration,
     #[command(flatten)]
     resources: Resources,
 }
@@ -68,14 +71,16 @@ impl Run {
     pub fn run(self, site: &Site) -> Result<Exit> {
         let (runtime, started, stop) = (process::catch_signals()?, Instant::now(), &process::is_stopping);
         let pipeline = self.file.as_deref().map(pipeline_file::read).transpose()?;
-        let opened = site.open(self.resources.settings(), pipeline.as_ref().map(|pipeline| pipeline.name.as_str()))?;
+        let settings = Settings { query_timeout: self.query_timeout, ..self.resources.settings() };
+        let opened = site.open(settings, pipeline.as_ref().map(|pipeline| pipeline.name.as_str()))?;
         let bound = self.listen.bind(!self.until_end, site.token()?)?;
         let identity =
             Identity { instance_id: self.instance_id, url: bound.as_ref().map(|at| at.advertised_url.clone()) };
         let engine =
             Arc::new(opened.engine(if self.standalone { Role::Standalone } else { Role::Member(identity) })?);
-        let serve = |Bound { door, local_url, .. }| {
-            serve::start(door, engine.clone(), Arc::new(process::is_stopping), &runtime).map(|()| local_url)
+        let serve = |Bound { door, postgres_door, local_url, .. }| {
+            serve::start(door, postgres_door, engine.clone(), Arc::new(process::is_stopping), &runtime)
+                .map(|()| local_url)
         };
         let url = bound.map(serve).transpose()?;
 

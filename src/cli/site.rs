@@ -87,7 +87,7 @@ fn parse_memory(text: &str) -> Result<Budget> {
 impl Resources {
     pub fn settings(&self) -> Settings {
         let threads = self.threads.map_or(Settings::default().threads, usize::from);
-        Settings { threads, budget: self.memory, checkpoint_interval: self.checkpoint_interval }
+        Settings { threads, budget: self.memory, checkpoint_interval: self.checkpoint_interval, ..Settings::default() }
     }
 }
 

@@ -163,5 +163,5 @@ fn write_table<const N: usize>(
         (name, Arc::new(StringArray::from_iter_values(rows.iter().map(|row: &[String; N]| &row[at]))) as ArrayRef)
     };
     text.extend(format!("\n{title}\n").bytes());
-    output::table(&RecordBatch::try_from_iter(names.into_iter().enumerate().map(column))?, text)
+    output::table(&RecordBatch::try_from_iter(names.into_iter().enumerate().map(column))?, &[], text)
 }

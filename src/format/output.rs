@@ -1,4 +1,4 @@
-//! Answers as a table, JSON Lines or CSV.
+//! Answers as a table, JSON, CSV or Parquet.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -6,13 +6,93 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
-use datafusion::arrow::datatypes::{DataType, FieldRef, Float64Type, Schema};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Float64Type};
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::json::writer::{
     Encoder, EncoderFactory, EncoderOptions, LineDelimited, NullableEncoder, WriterBuilder, make_encoder,
 };
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::arrow::util::pretty::pretty_format_batches_with_options;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+
+/// Of an approximate column, at 95%.
+pub struct Bounds {
+    pub column: usize,
+    pub lower: ArrayRef,
+    pub upper: ArrayRef,
+}
+
+impl Bounds {
+    /// Takes from the end of `rows` a lower and an upper for each of the `bounded` columns.
+    pub fn split_off(rows: &mut RecordBatch, bounded: Vec<usize>) -> Vec<Bounds> {
+        let first = rows.num_columns() - 2 * bounded.len();
+        let mut next = || rows.remove_column(first);
+        bounded.into_iter().map(|column| Bounds { column, lower: next(), upper: next() }).collect()
+    }
+}
+
+/// As SQL spells it.
+pub fn type_name(kind: &DataType) -> String {
+    use DataType::*;
+    let name = match kind {
+        Boolean => "BOOLEAN",
+        Int8 | Int16 | Int32 | UInt8 | UInt16 => "INT",
+        Int64 | UInt32 | UInt64 => "BIGINT",
+        Float16 | Float32 | Float64 => "DOUBLE",
+        Utf8 | LargeUtf8 | Utf8View | Null => "TEXT",
+        Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => "BYTEA",
+        Timestamp(..) => "TIMESTAMP",
+        Date32 | Date64 => "DATE",
+        Time32(_) | Time64(_) => "TIME",
+        Interval(_) | Duration(_) => "INTERVAL",
+        Decimal128(digits, scale) | Decimal256(digits, scale) => return format!("DECIMAL({digits}, {scale})"),
+        List(item) | LargeList(item) | FixedSizeList(item, _) => {
+            return format!("ARRAY<{}>", type_name(item.data_type()));
+        }
+        Struct(fields) => {
+            let fields: Vec<_> =
+                fields.iter().map(|field| format!("{} {}", field.name(), type_name(field.data_type()))).collect();
+            return format!("STRUCT<{}>", fields.join(", "));
+        }
+        other => return other.to_string(),
+    };
+    name.to_owned()
+}
+
+fn json_options() -> EncoderOptions {
+    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(NonFiniteAsText))
+}
+
+fn field_of(column: &ArrayRef) -> FieldRef {
+    Arc::new(Field::new("", column.data_type().clone(), true))
+}
+
+/// A JSON array with an array for each row.
+pub fn json_arrays(columns: &[ArrayRef], rows: usize, out: &mut Vec<u8>) -> Result<()> {
+    let (fields, options): (Vec<_>, _) = (columns.iter().map(field_of).collect(), json_options());
+    let encoders = fields.iter().zip(columns).map(|(field, column)| make_encoder(field, column, &options));
+    let mut encoders = encoders.collect::<Result<Vec<_>, _>>()?;
+    out.push(b'[');
+    for row in 0..rows {
+        out.extend(if row == 0 { "[" } else { ",[" }.bytes());
+        for (number, encoder) in encoders.iter_mut().enumerate() {
+            out.extend((number > 0).then_some(b','));
+            if encoder.is_null(row) { out.extend(b"null") } else { encoder.encode(row, out) }
+        }
+        out.push(b']');
+    }
+    out.push(b']');
+    Ok(())
+}
+
+pub fn parquet(rows: &RecordBatch, out: impl Write + Send) -> Result<()> {
+    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(Default::default())).build();
+    let mut writer = ArrowWriter::try_new(out, rows.schema(), Some(properties))?;
+    writer.write(rows)?;
+    Ok(writer.close().map(drop)?)
+}
 
 pub fn json(rows: &RecordBatch, out: impl Write) -> Result<()> {
     let builder = WriterBuilder::new().with_explicit_nulls(true).with_encoder_factory(Arc::new(NonFiniteAsText));
@@ -36,12 +116,25 @@ pub fn csv(rows: &RecordBatch, out: impl Write) -> Result<()> {
     Ok(writer.flush()?)
 }
 
-pub fn table(rows: &RecordBatch, mut out: impl Write) -> Result<()> {
-    let shown = |(field, texts): (&FieldRef, StringArray)| {
-        let texts: StringArray = texts.iter().map(|text| text.map(printable)).collect();
-        (printable(field.name()).into_owned(), Arc::new(texts) as ArrayRef)
-    };
-    let shown = RecordBatch::try_from_iter(Schema::fields(rows.schema_ref()).iter().zip(texts(rows)?).map(shown))?;
+pub fn table(rows: &RecordBatch, bounds: &[Bounds], mut out: impl Write) -> Result<()> {
+    let mut shown = Vec::new();
+    for (number, (field, texts)) in rows.schema_ref().fields().iter().zip(texts(rows)?).enumerate() {
+        let mut texts: StringArray = texts.iter().map(|text| text.map(printable)).collect();
+        if field.data_type().is_numeric() {
+            let width = texts.iter().flatten().map(str::len).chain([field.name().chars().count()]).max().unwrap_or(0);
+            texts = texts.iter().map(|text| Some(format!("{:>width$}", text.unwrap_or("NULL")))).collect();
+        }
+        shown.push((printable(field.name()).into_owned(), Arc::new(texts) as ArrayRef));
+        if let Some(bounds) = bounds.iter().find(|bounds| bounds.column == number) {
+            let (lower, upper) = (column_texts(&bounds.lower)?, column_texts(&bounds.upper)?);
+            let range = |(lower, upper): (Option<&str>, Option<&str>)| Some(format!("{} to {}", lower?, upper?));
+            shown.push((
+                "95% bounds".to_owned(),
+                Arc::new(lower.iter().zip(&upper).map(range).collect::<StringArray>()),
+            ));
+        }
+    }
+    let shown = RecordBatch::try_from_iter(shown)?;
     Ok(writeln!(out, "{}", pretty_format_batches_with_options(&[shown], &FormatOptions::new().with_null("NULL"))?)?)
 }
 
@@ -58,29 +151,26 @@ fn inert(text: &str) -> Cow<'_, str> {
     if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{text}").into() } else { text.into() }
 }
 
-/// Each column as text. Lists and structs are JSON.
 pub fn texts(rows: &RecordBatch) -> Result<Vec<StringArray>> {
-    let json_options =
-        EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(NonFiniteAsText));
-    let column_texts = |(field, column): (&FieldRef, &ArrayRef)| -> Result<StringArray> {
-        let nulls = column.logical_nulls();
-        let present =
-            (0..column.len()).map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then_some(row));
-        if field.data_type().is_nested() {
-            let mut encoder = make_encoder(field, column, &json_options)?;
-            let mut text = |row| {
-                let mut bytes = Vec::new();
-                encoder.encode(row, &mut bytes);
-                String::from_utf8_lossy(&bytes).into_owned()
-            };
-            return Ok(present.map(|row| row.map(&mut text)).collect());
-        }
-        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new())?;
-        Ok(present
-            .map(|row| row.map(|row| formatter.value(row).try_to_string()).transpose())
-            .collect::<Result<_, _>>()?)
-    };
-    rows.schema_ref().fields().iter().zip(rows.columns()).map(column_texts).collect()
+    rows.columns().iter().map(column_texts).collect()
+}
+
+/// Lists and structs are JSON.
+pub fn column_texts(column: &ArrayRef) -> Result<StringArray> {
+    let nulls = column.logical_nulls();
+    let present = (0..column.len()).map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then_some(row));
+    if column.data_type().is_nested() {
+        let (field, options) = (field_of(column), json_options());
+        let mut encoder = make_encoder(&field, column, &options)?;
+        let mut text = |row| {
+            let mut bytes = Vec::new();
+            encoder.encode(row, &mut bytes);
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
+        return Ok(present.map(|row| row.map(&mut text)).collect());
+    }
+    let formatter = ArrayFormatter::try_new(column, &FormatOptions::new())?;
+    Ok(present.map(|row| row.map(|row| formatter.value(row).try_to_string()).transpose()).collect::<Result<_, _>>()?)
 }
 
 /// JSON has no infinity and no NaN. Arrow would write null for them, which means something else.

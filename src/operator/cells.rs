@@ -8,8 +8,6 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use datafusion::arrow::array::Array;
 use hashbrown::HashMap;
-use serde::{Serialize, Serializer};
-use serde_bytes::Bytes;
 
 use super::GroupTable;
 use crate::codec;
@@ -29,8 +27,8 @@ pub struct CellTable {
     bucket_numbers: HashMap<(usize, Micros), u32>,
     cells: Vec<Cell>,
     cell_numbers: HashMap<(u32, u32), u32>,
-    /// The cells that have changed since the last checkpoint.
-    unsaved: Vec<u32>,
+    /// How many cells have changed since the last checkpoint.
+    unsaved: usize,
     columns: Vec<Box<dyn Column>>,
 }
 
@@ -50,6 +48,8 @@ struct Bucket {
     start: Micros,
     /// Whether the store had cells of this bucket when memory first did. If not, none needs looking up.
     was_stored: bool,
+    /// Its cells that have changed since the last checkpoint.
+    unsaved: Vec<u32>,
 }
 
 struct Cell {
@@ -78,7 +78,7 @@ impl CellTable {
             bucket_numbers: HashMap::new(),
             cells: Vec::new(),
             cell_numbers: HashMap::new(),
-            unsaved: Vec::new(),
+            unsaved: 0,
             columns: summary.measures.iter().map(|measure| measure.kind.column(&measure.input_type)).collect(),
         }
     }
@@ -138,7 +138,7 @@ impl CellTable {
             cache.last_stored = Some(last_stored);
             let was_stored = start <= last_stored
                 && store.cursor().first_key(&self.shelf.buckets(level, start..start + 1))?.is_some();
-            self.buckets.push(Bucket { level, start, was_stored });
+            self.buckets.push(Bucket { level, start, was_stored, unsaved: Vec::new() });
         }
         Ok(())
     }
@@ -151,7 +151,8 @@ impl CellTable {
             self.cells.len() as u32 - 1
         });
         if !std::mem::replace(&mut self.cells[number as usize].is_unsaved, true) {
-            self.unsaved.push(number);
+            self.buckets[bucket as usize].unsaved.push(number);
+            self.unsaved += 1;
         }
         self.levels[level].recent[group as usize] = (bucket, number);
         number
@@ -180,33 +181,45 @@ impl CellTable {
         self.columns[measure].update(values, &cells.iter().map(Vec::as_slice).collect::<Vec<_>>())
     }
 
-    /// The starts of a level's buckets that have cells in memory.
-    pub fn bucket_starts(&self, level: usize) -> impl Iterator<Item = Micros> {
-        self.buckets.iter().filter(move |bucket| bucket.level == level).map(|bucket| bucket.start)
+    /// The level and start of each bucket that has cells in memory.
+    pub fn buckets(&self) -> impl Iterator<Item = (usize, Micros)> {
+        self.buckets.iter().map(|bucket| (bucket.level, bucket.start))
+    }
+
+    pub fn unsaved_buckets(&self) -> impl Iterator<Item = (usize, Micros)> {
+        self.buckets.iter().filter(|bucket| !bucket.unsaved.is_empty()).map(|bucket| (bucket.level, bucket.start))
     }
 
     /// Adds the unsaved cells of the `wanted` levels and buckets, in the order of their keys.
-    pub fn write_unsaved(&self, wanted: impl Fn(usize, Micros) -> bool, entries: &mut Entries) {
-        let mut by_bucket = vec![Vec::new(); self.buckets.len()];
-        let is_wanted: Vec<_> = self.buckets.iter().map(|bucket| wanted(bucket.level, bucket.start)).collect();
-        let keys = self.groups.keys();
-        for &number in &self.unsaved {
-            let Cell { bucket, group, .. } = self.cells[number as usize];
-            if is_wanted[bucket as usize] {
-                by_bucket[bucket as usize].push(((keys.head(group as usize) as u64).swap_bytes(), group, number));
-            }
-        }
-        let mut buckets: Vec<_> = self.buckets.iter().zip(by_bucket).collect();
-        buckets.sort_unstable_by_key(|(bucket, _)| (bucket.level, bucket.start));
-        let mut measures = SavedMeasures::default();
-        for (bucket, mut cells) in buckets {
+    pub fn write_unsaved(
+        &self,
+        wanted: impl Fn(usize, Micros) -> bool,
+        is_needed: impl Fn(usize) -> bool,
+        entries: &mut Entries,
+    ) {
+        let is_wanted = |bucket: &&Bucket| !bucket.unsaved.is_empty() && wanted(bucket.level, bucket.start);
+        let (mut buckets, keys): (Vec<_>, _) = (self.buckets.iter().filter(is_wanted).collect(), self.groups.keys());
+        buckets.sort_unstable_by_key(|bucket| (bucket.level, bucket.start));
+        // A stored cell is a list of byte strings, so that a query can skip the measures that it does not need.
+        let mut measures = Packed::default();
+        for bucket in buckets {
             let prefix = self.shelf.bucket(bucket.level, bucket.start);
+            let groups = bucket.unsaved.iter().map(|&number| (self.cells[number as usize].group, number));
+            let mut cells: Vec<_> = groups
+                .map(|(group, number)| ((keys.head(group as usize) as u64).swap_bytes(), group, number))
+                .collect();
             cells.sort_unstable_by(|a, b| {
                 a.0.cmp(&b.0).then_with(|| keys.get(a.1 as usize).cmp(keys.get(b.1 as usize)))
             });
             for (_, group, number) in cells {
-                measures.0.clear();
-                self.columns.iter().for_each(|column| measures.0.push_with(|out| column.save(number as usize, out)));
+                measures.clear();
+                for (measure, column) in self.columns.iter().enumerate() {
+                    measures.push_with(|out| {
+                        if is_needed(measure) {
+                            column.save(number as usize, out)
+                        }
+                    });
+                }
                 entries.put(&[&prefix, keys.get(group as usize)], &measures);
             }
         }
@@ -214,11 +227,13 @@ impl CellTable {
 
     /// Whether most cells in memory have not changed since the last checkpoint.
     pub fn is_mostly_idle(&self) -> bool {
-        2 * self.unsaved.len() < self.cells.len()
+        2 * self.unsaved < self.cells.len()
     }
 
     pub fn mark_saved(&mut self) {
-        self.unsaved.drain(..).for_each(|number| self.cells[number as usize].is_unsaved = false);
+        let unsaved = self.buckets.iter_mut().flat_map(|bucket| std::mem::take(&mut bucket.unsaved));
+        unsaved.for_each(|number| self.cells[number as usize].is_unsaved = false);
+        self.unsaved = 0;
         self.levels.iter_mut().for_each(|level| level.recent.clear());
     }
 
@@ -229,18 +244,8 @@ impl CellTable {
             + self.bucket_numbers.allocation_size()
             + self.cells.capacity() * size_of::<Cell>()
             + self.cell_numbers.allocation_size()
-            + self.unsaved.capacity() * size_of::<u32>()
+            + 2 * self.unsaved * size_of::<u32>()
             + self.columns.iter().map(|column| column.memory_bytes()).sum::<usize>()
-    }
-}
-
-/// A stored cell is a list of byte strings, so that a query can skip the measures that it does not need.
-#[derive(Default)]
-struct SavedMeasures(Packed);
-
-impl Serialize for SavedMeasures {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.iter().map(Bytes::new))
     }
 }
 

@@ -5,20 +5,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use datafusion::arrow::array::{ArrayRef, BooleanArray};
+use datafusion::arrow::array::Array;
 use datafusion::arrow::buffer::BooleanBuffer;
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
 use super::cells::{CellTable, Rows};
-use super::events::{Events, NamedExpr};
-use super::groups::encode_keys;
-use super::{FoldPlan, Ledger};
+use super::editions::Editions;
+use super::events::Events;
+use super::{FoldPlan, Grouped, Ledger};
 use crate::format::Flaw;
-use crate::sql::RowExpr;
 use crate::store::keys::Shelf;
-use crate::store::{Checkpoint, Cursor, Entries, Store};
-use crate::summary::NO_CELL;
+use crate::store::{Checkpoint, Entries, Store};
+use crate::summary::{NO_CELL, encode_keys};
 use crate::time::Micros;
 
 /// How far a build has come in a partition.
@@ -52,6 +51,7 @@ pub struct Fold {
     progress: Progress,
     saved: Option<Progress>,
     table: CellTable,
+    editions: Editions,
     /// An index has one.
     account: Option<Account>,
 }
@@ -84,7 +84,15 @@ impl Fold {
             bad_values: BTreeMap::new(),
         });
         let account = plan.summary.is_index().then(|| Account::open(shelf, ledger, store)).transpose()?;
-        Ok(Fold { plan: plan.clone(), shelf, progress, saved, table: CellTable::new(shelf, &plan.summary), account })
+        Ok(Fold {
+            plan: plan.clone(),
+            shelf,
+            progress,
+            saved,
+            table: CellTable::new(shelf, &plan.summary),
+            editions: Editions::default(),
+            account,
+        })
     }
 
     pub fn plan(&self) -> &FoldPlan {
@@ -129,38 +137,15 @@ impl Fold {
         fresh: &BooleanBuffer,
         store: &Store,
     ) -> Result<Folded> {
-        let (rows, mut flaws) = (&events.rows, Vec::new());
-        // One after another, so that a condition may guard the next.
-        let narrow = |mut wanted: BooleanBuffer, filters: &[NamedExpr], flaws: &mut _| -> Result<BooleanBuffer> {
-            for filter in filters {
-                wanted &= &RowExpr::holds(&filter.evaluate(rows, &wanted, flaws)?);
-            }
-            Ok(wanted)
-        };
-        let passed_filter = narrow(fresh.clone(), &self.plan.filters, &mut flaws)?;
-        let dimensions =
-            self.plan.dimensions.iter().map(|dimension| dimension.evaluate(rows, &passed_filter, &mut flaws));
-        let dimensions = dimensions.collect::<Result<Vec<_>>>()?;
-        let mut numbers = Vec::with_capacity(rows.num_rows());
+        let mut flaws = Vec::new();
+        let Grouped { passed_filter, dimensions } = self.plan.group(&events.rows, fresh, &mut flaws)?;
+        let mut numbers = Vec::with_capacity(events.rows.num_rows());
         passed_filter.set_slices().for_each(|(start, end)| numbers.extend(start..end));
         let keys = (!dimensions.is_empty()).then(|| encode_keys(&dimensions, &numbers)).transpose()?;
         let to_fold = Rows { times: &events.times, numbers: &numbers, keys: keys.as_ref() };
         let cells = self.table.locate(&to_fold, &self.progress.horizons, store)?;
-
-        for input in &self.plan.inputs {
-            let wanted = narrow(passed_filter.clone(), &input.filters, &mut flaws)?;
-            let values: ArrayRef = match &input.value {
-                Some(value) => value.evaluate(rows, &wanted, &mut flaws)?,
-                None => Arc::new(BooleanArray::new(wanted.clone(), None)),
-            };
-            let only_wanted = |level: &Vec<u32>| {
-                level.iter().zip(&wanted).map(|(&cell, keep)| if keep { cell } else { NO_CELL }).collect()
-            };
-            let filtered: Option<Vec<_>> = (!input.filters.is_empty()).then(|| cells.iter().map(only_wanted).collect());
-            for &measure in &input.measures {
-                self.table.update(measure, &values, filtered.as_ref().unwrap_or(&cells))?;
-            }
-        }
+        let mut update = |measure, values: &dyn Array, cells: &[Vec<u32>]| self.table.update(measure, values, cells);
+        self.plan.measure(&events.rows, &passed_filter, &cells, &mut flaws, &mut update)?;
         self.progress.first_time = self.progress.first_time.or_else(|| Some(events.times[fresh.set_indices().next()?]));
         for flaw in shared_flaws.iter().chain(&flaws).filter(|flaw| fresh.value(flaw.row)) {
             self.note_bad_value(flaw, events.times[flaw.row]);
@@ -197,19 +182,31 @@ impl Fold {
         }
     }
 
-    /// The starts, within `times`, of a level's buckets that have cells, stored or not, in order.
-    pub fn bucket_starts(&self, level: usize, times: Range<Micros>, stored: &mut Cursor) -> Result<Vec<Micros>> {
-        let mut starts = stored.bucket_starts(self.shelf, level, times.clone())?;
-        starts.extend(self.table.bucket_starts(level).filter(|start| times.contains(start)));
-        starts.sort_unstable();
-        starts.dedup();
-        Ok(starts)
+    /// The level and start of each bucket that has cells in memory.
+    pub fn buckets_in_memory(&self) -> Vec<(usize, Micros)> {
+        self.table.buckets().collect()
     }
 
-    /// The cells of the `wanted` levels and buckets that the store does not have as they are.
-    pub fn unsaved_cells(&self, wanted: impl Fn(usize, Micros) -> bool) -> Entries {
+    /// Changes whenever the store's cells do.
+    pub fn edition(&self) -> u64 {
+        self.editions.current
+    }
+
+    /// For each bucket, a number that no other stored cells in this process have or had.
+    pub fn editions_of(&mut self, buckets: &[(Micros, usize)]) -> Vec<u64> {
+        self.editions.of(buckets)
+    }
+
+    /// After the store's cells have been changed by something else.
+    pub fn forget_editions(&mut self) {
+        self.editions = Editions::default();
+    }
+
+    /// The cells of the `wanted` levels and buckets that the store does not have as they are. Their other
+    /// `measures` are left empty.
+    pub fn unsaved_cells(&self, wanted: impl Fn(usize, Micros) -> bool, measures: &[usize]) -> Entries {
         let mut entries = Entries::default();
-        self.table.write_unsaved(wanted, &mut entries);
+        self.table.write_unsaved(wanted, |measure| measures.contains(&measure), &mut entries);
         entries
     }
 
@@ -220,7 +217,7 @@ impl Fold {
         let (mut entries, horizons) = (Entries::default(), &self.progress.horizons);
         entries.put(&[&self.shelf.progress()], &self.progress);
         self.account.iter().try_for_each(|account| account.add_changes(&mut entries, store))?;
-        self.table.write_unsaved(|level, start| start >= horizons[level], &mut entries);
+        self.table.write_unsaved(|level, start| start >= horizons[level], |_| true, &mut entries);
         checkpoint.shelves.push(entries);
         let moved = (0..horizons.len())
             .filter(|&level| self.saved.as_ref().is_some_and(|saved| saved.horizons[level] < horizons[level]));
@@ -231,6 +228,7 @@ impl Fold {
     /// Cells stay in memory only while most of them are busy, so that memory follows the present.
     pub(super) fn mark_saved(&mut self, evict: bool) {
         self.saved = Some(self.progress.clone());
+        self.editions.renew(self.table.unsaved_buckets());
         self.account.iter_mut().for_each(Account::mark_saved);
         if evict || self.table.is_mostly_idle() {
             self.table = CellTable::new(self.shelf, &self.plan.summary);

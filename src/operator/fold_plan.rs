@@ -4,12 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
+use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::logical_expr::Expr;
 
 use super::events::NamedExpr;
+use crate::format::Flaw;
 use crate::pipeline::Summary;
-use crate::sql;
+use crate::sql::{self, RowExpr};
 use crate::store::BuildId;
+use crate::summary::NO_CELL;
 
 #[derive(Debug)]
 pub struct FoldPlan {
@@ -17,9 +21,9 @@ pub struct FoldPlan {
     pub summary: Arc<Summary>,
     /// Whether it counts towards a record's outcome, as retired builds and branches do not.
     pub is_current: bool,
-    pub(super) filters: Vec<NamedExpr>,
-    pub(super) dimensions: Vec<NamedExpr>,
-    pub(super) inputs: Vec<Input>,
+    filters: Vec<NamedExpr>,
+    dimensions: Vec<NamedExpr>,
+    inputs: Vec<Input>,
     /// For each column and expression that the build uses, the measures that a bad value of it
     /// touches. `None` stands for all, when it is a filter or a dimension.
     touched: HashMap<String, Option<Vec<usize>>>,
@@ -27,10 +31,28 @@ pub struct FoldPlan {
 
 /// What some measures fold: it is evaluated once for all of them.
 #[derive(Debug)]
-pub(super) struct Input {
-    pub value: Option<NamedExpr>,
-    pub filters: Vec<NamedExpr>,
-    pub measures: Vec<usize>,
+struct Input {
+    value: Option<NamedExpr>,
+    filters: Vec<NamedExpr>,
+    measures: Vec<usize>,
+}
+
+pub struct Grouped {
+    pub passed_filter: BooleanBuffer,
+    pub dimensions: Vec<ArrayRef>,
+}
+
+/// One after another, so that a condition may guard the next.
+fn narrow(
+    rows: &RecordBatch,
+    mut wanted: BooleanBuffer,
+    filters: &[NamedExpr],
+    flaws: &mut Vec<Flaw>,
+) -> Result<BooleanBuffer> {
+    for filter in filters {
+        wanted &= &RowExpr::holds(&filter.evaluate(rows, &wanted, flaws)?);
+    }
+    Ok(wanted)
 }
 
 impl FoldPlan {
@@ -68,8 +90,42 @@ impl FoldPlan {
         })
     }
 
+    /// Which of the `wanted` rows pass its filters, and their dimensions.
+    pub fn group(&self, rows: &RecordBatch, wanted: &BooleanBuffer, flaws: &mut Vec<Flaw>) -> Result<Grouped> {
+        let passed_filter = narrow(rows, wanted.clone(), &self.filters, flaws)?;
+        let dimensions = self.dimensions.iter().map(|dimension| dimension.evaluate(rows, &passed_filter, flaws));
+        Ok(Grouped { dimensions: dimensions.collect::<Result<_>>()?, passed_filter })
+    }
+
+    /// Hands `update` each measure's values, and of each list of the rows' `cells` those that it is to fold.
+    pub fn measure(
+        &self,
+        rows: &RecordBatch,
+        wanted: &BooleanBuffer,
+        cells: &[Vec<u32>],
+        flaws: &mut Vec<Flaw>,
+        update: &mut impl FnMut(usize, &dyn Array, &[Vec<u32>]) -> Result<()>,
+    ) -> Result<()> {
+        for input in &self.inputs {
+            let wanted = narrow(rows, wanted.clone(), &input.filters, flaws)?;
+            let values: ArrayRef = match &input.value {
+                Some(value) => value.evaluate(rows, &wanted, flaws)?,
+                None => Arc::new(BooleanArray::new(wanted.clone(), None)),
+            };
+            let only_wanted = |level: &Vec<u32>| {
+                level.iter().zip(&wanted).map(|(&cell, keep)| if keep { cell } else { NO_CELL }).collect()
+            };
+            let filtered: Option<Vec<_>> = (!input.filters.is_empty()).then(|| cells.iter().map(only_wanted).collect());
+            input
+                .measures
+                .iter()
+                .try_for_each(|&measure| update(measure, &values, filtered.as_deref().unwrap_or(cells)))?;
+        }
+        Ok(())
+    }
+
     /// The measures that a bad value of `field` touches, if the build uses it or what it is part of.
-    pub(super) fn touched_by(&self, field: &str) -> Option<&Option<Vec<usize>>> {
+    pub fn touched_by(&self, field: &str) -> Option<&Option<Vec<usize>>> {
         self.touched.get(field.split('.').next()?).or_else(|| self.touched.get(field))
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::Int64Type;
+use serde::{Deserialize, Serialize};
 
 use super::{Fold, saved_measures};
 use crate::store::{Store, keys};
@@ -12,7 +13,7 @@ use crate::summary::Question;
 use crate::time::Micros;
 
 /// The events of one bucket in one partition.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct IndexRow {
     pub times: Range<Micros>,
     pub count: i64,
@@ -29,7 +30,7 @@ impl IndexRow {
         let mut columns: Vec<_> =
             summary.measures.iter().map(|measure| measure.kind.column(&measure.input_type)).collect();
         let (unsaved, mut starts) =
-            (index.unsaved_cells(|at, start| at == level && times.contains(&start)), Vec::new());
+            (index.unsaved_cells(|at, start| at == level && times.contains(&start), &[0, 1, 2]), Vec::new());
         store.cursor().scan(&index.shelf().buckets(level, times), &unsaved, |key, value| {
             starts.push(keys::bucket_start(key).context("a stored key is damaged")?);
             columns.iter_mut().zip(saved_measures(value, summary.measures.len())?).try_for_each(|(column, saved)| {

@@ -3,6 +3,7 @@
 mod account;
 mod backlog;
 mod cells;
+mod editions;
 mod events;
 mod fold;
 mod fold_plan;
@@ -13,10 +14,10 @@ mod task;
 
 pub use account::{Ledger, Reject, Tally};
 pub use cells::saved_measures;
-pub use events::EventReader;
+pub use events::{EventReader, Events};
 pub use fold::{BadValues, Fold, Progress};
-pub use fold_plan::FoldPlan;
-pub use groups::{GroupTable, decode_keys};
+pub use fold_plan::{FoldPlan, Grouped};
+pub use groups::GroupTable;
 pub use index::IndexRow;
 pub use lane::LanePlan;
 pub use task::Task;

@@ -1,6 +1,7 @@
 //! `CREATE METRIC`: a saved query that a worker exports to Prometheus.
 
 use anyhow::{Result, ensure};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::sql::sqlparser::ast::Query;
 use datafusion::sql::sqlparser::tokenizer::Span;
 
@@ -39,10 +40,12 @@ impl Metric {
         Metric { name, query: declared.query.clone(), max_series: max_series.unwrap_or(DEFAULT_MAX_SERIES), span }
     }
 
-    /// Each column of its answer by name, and whether it is a number.
-    pub fn check_columns(columns: &[(String, bool)]) -> Result<()> {
-        ensure!(columns.contains(&(Metric::VALUE.to_owned(), true)), "a metric needs a numeric column named value");
-        for (name, _) in columns {
+    /// Of its answer, by name and type.
+    pub fn check_columns<'a>(columns: impl Iterator<Item = (String, &'a DataType)>) -> Result<()> {
+        let columns: Vec<_> = columns.collect();
+        let has_value = columns.iter().any(|(name, kind)| name == Metric::VALUE && kind.is_numeric());
+        ensure!(has_value, "a metric needs a numeric column named value");
+        for (name, _) in &columns {
             ensure!(
                 is_prometheus_name(name) && !RESERVED_LABELS.contains(&name.as_str()),
                 "{name} cannot be a label; name it with AS, in letters, digits and underscores, and not {}",

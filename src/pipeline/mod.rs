@@ -3,6 +3,7 @@
 mod metric;
 mod options;
 mod problem;
+mod sample;
 mod source;
 mod statement;
 mod summary;
@@ -26,6 +27,7 @@ pub struct Pipeline {
     pub sources: Vec<Arc<Source>>,
     /// One for each source.
     pub indexes: Vec<Arc<Summary>>,
+    /// Samples are among them.
     pub summaries: Vec<Arc<Summary>>,
     pub metrics: Vec<Metric>,
 }
@@ -54,7 +56,7 @@ impl Pipeline {
                     None => drop(unplanned_sources.insert(syntax::name(&declared.name))),
                 },
                 Statement::Metric(declared) => metrics.push(Metric::plan(declared, &mut problems)),
-                Statement::Summary(_) => {}
+                Statement::Summary(_) | Statement::Sample(_) => {}
             }
             if !taken_names.insert(syntax::name(statement.name())) {
                 problems
@@ -62,13 +64,19 @@ impl Pipeline {
             }
         }
         for statement in &statements {
-            let Statement::Summary(declared) = statement else { continue };
             // A source's problem would only be echoed by the summaries on it.
             let is_broken =
                 |table: &String| unplanned_sources.contains(table) || !(is_all_parsed || taken_names.contains(table));
-            if !syntax::table_names(&declared.query).iter().any(is_broken) {
-                summaries.extend(Summary::plan(declared, &sources, &mut problems).map(Arc::new));
-            }
+            let planned = match statement {
+                Statement::Summary(declared) if !syntax::table_names(&declared.query).iter().any(is_broken) => {
+                    Summary::plan(declared, &sources, &mut problems)
+                }
+                Statement::Sample(declared) if !is_broken(&syntax::name(&declared.source)) => {
+                    sample::plan(declared, &sources, &mut problems)
+                }
+                _ => None,
+            };
+            summaries.extend(planned.map(Arc::new));
         }
         if is_all_parsed && name.is_none() {
             problems.push(Problem::at_start("the file needs a name for the pipeline, as in: CREATE PIPELINE shop;"));
@@ -87,6 +95,10 @@ impl Pipeline {
 
     pub fn source(&self, name: &str) -> Option<&Arc<Source>> {
         self.sources.iter().find(|source| source.name == name)
+    }
+
+    pub fn summary(&self, name: &str) -> Option<&Arc<Summary>> {
+        self.summaries.iter().find(|summary| summary.name == name)
     }
 
     pub fn summaries_of<'a>(&'a self, source: &'a Source) -> impl Iterator<Item = &'a Arc<Summary>> {

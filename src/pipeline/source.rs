@@ -15,7 +15,7 @@ use super::Problem;
 use super::options::Options;
 use super::statement::{DeclaredColumn, DeclaredSource};
 use crate::format::{JsonDecoder, Spelling, TimeUnit};
-use crate::sql::{self, Aggregation, Planner, QueryMemory, RowExpr, SourceTable, syntax};
+use crate::sql::{self, Aggregation, Allowance, Planner, RowExpr, SourceTable, syntax};
 use crate::time::{TimeParser, Zone};
 
 const OPTIONS: [&str; 8] =
@@ -148,7 +148,7 @@ impl Source {
                 problems.push(Problem::at(span, message));
             }
         }
-        let plan = Planner::new(self.spelling.zone, QueryMemory::unlimited()).and_then(|mut planner| {
+        let plan = Planner::new(self.spelling.zone, Allowance::unlimited()).and_then(|mut planner| {
             self.add_to(&mut planner);
             planner.plan(query)
         });

@@ -12,7 +12,15 @@ pub enum Statement {
     Pipeline(Ident),
     Source(DeclaredSource),
     Summary(DeclaredQuery),
+    Sample(DeclaredSample),
     Metric(DeclaredQuery),
+}
+
+pub struct DeclaredSample {
+    pub name: Ident,
+    pub source: Ident,
+    pub columns: Vec<Ident>,
+    pub options: Vec<SqlOption>,
 }
 
 pub struct DeclaredSource {
@@ -38,6 +46,7 @@ impl Statement {
         match self {
             Statement::Pipeline(name) => name,
             Statement::Source(source) => &source.name,
+            Statement::Sample(sample) => &sample.name,
             Statement::Summary(query) | Statement::Metric(query) => &query.name,
         }
     }
@@ -85,8 +94,17 @@ fn parse_statement(parser: &mut Parser) -> Result<Statement, ParserError> {
             Statement::Source(DeclaredSource { name, columns, options: parser.parse_options(Keyword::WITH)? })
         }
         "SUMMARY" => Statement::Summary(parse_named_query(parser)?),
+        "SAMPLE" => {
+            let name = parser.parse_identifier()?;
+            parser.expect_keyword_is(Keyword::ON)?;
+            let source = parser.parse_identifier()?;
+            parser.expect_token(&Token::LParen)?;
+            let columns = parser.parse_comma_separated(Parser::parse_identifier)?;
+            parser.expect_token(&Token::RParen)?;
+            Statement::Sample(DeclaredSample { name, source, columns, options: parser.parse_options(Keyword::WITH)? })
+        }
         "METRIC" => Statement::Metric(parse_named_query(parser)?),
-        _ => return parser.expected("PIPELINE, SOURCE, SUMMARY or METRIC", kind),
+        _ => return parser.expected("PIPELINE, SOURCE, SUMMARY, SAMPLE or METRIC", kind),
     };
     match parser.peek_token() {
         end if matches!(end.token, Token::SemiColon | Token::EOF) => Ok(statement),

@@ -29,7 +29,7 @@ pub struct Summary {
     pub filters: Vec<Expr>,
     pub dimensions: Vec<(Expr, DataType)>,
     pub measures: Vec<Measure>,
-    /// As written; an index has none.
+    /// As written; an index or a sample has none.
     pub query: Option<Box<Query>>,
 }
 
@@ -167,7 +167,7 @@ impl Summary {
     }
 
     pub fn is_index(&self) -> bool {
-        self.query.is_none()
+        self.query.is_none() && self.sampler().is_none()
     }
 
     /// This summary in the words of another source, if that has the same events and all that it needs.
@@ -217,7 +217,8 @@ impl Summary {
             .measures
             .iter()
             .map(|measure| format!("{:?} {}", measure.kind, values::stored_as(&measure.input_type)));
-        dimensions.chain(measures).collect::<Vec<_>>().join(", ")
+        let sampled = self.sampled_columns().into_iter().map(|field| values::stored_as(field.data_type()));
+        dimensions.chain(measures).chain(sampled).collect::<Vec<_>>().join(", ")
     }
 
     /// Every expression that is evaluated on the source's rows.

@@ -58,11 +58,13 @@ impl Builds {
         &self.summaries[&build]
     }
 
-    /// Whether an earlier build gives events the same times, so that the two can be joined.
-    pub fn can_join(&self, build: BuildId) -> bool {
+    /// Whether an earlier build gives events the same times, and `edition` has not joined the two yet.
+    pub fn is_joinable(&self, build: BuildId, edition: &Edition) -> bool {
         let has_same_times =
             |earlier: &BuildId| self.summary(*earlier).source.has_same_events(&self.summary(build).source);
-        self.catalog.builds[&build].earlier.iter().any(has_same_times)
+        self.summary(build).sampler().is_none()
+            && !edition.joined.contains(&build)
+            && self.catalog.builds[&build].earlier.iter().any(has_same_times)
     }
 
     /// The index that has counted the most of `source`'s topic, and with the same times if any has.

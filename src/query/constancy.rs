@@ -57,7 +57,7 @@ fn is_monotone(expr: &Expr, time: &Expr) -> bool {
         }
         Expr::ScalarFunction(call) => {
             let varying = match call.name() {
-                "date_trunc" | "date_bin" => 1,
+                "date_trunc" | "date_bin" | "time_bucket" => 1,
                 "date_part" if text(&call.args[0]).as_deref() == Some("epoch") => 1,
                 "floor" | "ceil" | "round" | "trunc" | "to_unixtime" | "from_unixtime" | "to_date" => 0,
                 name if name.starts_with("to_timestamp") => 0,

@@ -7,40 +7,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use datafusion::arrow::array::{RecordBatch, TimestampMicrosecondArray};
-use datafusion::arrow::buffer::BooleanBuffer;
-use datafusion::arrow::compute::kernels::cmp::not_distinct;
-use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
-use datafusion::logical_expr::{Expr, col};
 use serde::{Deserialize, Serialize};
 
-use super::constancy;
-use crate::operator::Fold;
-use crate::sql::{self, RowExpr};
-use crate::store::Cursor;
-use crate::time::{Micros, Zone, overlap};
-
-/// In expressions over cells, the start of the bucket.
-pub const TIME_COLUMN: &str = "time";
-
-/// What a query does with time.
-pub struct TimeRules {
-    /// No time outside it is wanted.
-    pub range: Range<Micros>,
-    schema: SchemaRef,
-    /// The filters on time alone, each with its witnesses.
-    conditions: Vec<(RowExpr, Vec<RowExpr>)>,
-    /// Of all that must be constant within a bucket.
-    witnesses: Vec<RowExpr>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fit {
-    Unwanted,
-    Whole,
-    /// The query tells parts of the bucket apart.
-    Split,
-}
+use super::Purpose;
+use super::time_rules::{Fit, TimeRules};
+use crate::operator::{Fold, Progress};
+use crate::pipeline::Summary;
+use crate::sql::Allowance;
+use crate::store::keys::Shelf;
+use crate::store::{Cursor, Store};
+use crate::time::{Micros, overlap};
 
 /// Times that a build cannot answer for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -51,103 +27,126 @@ pub struct Uncovered {
     pub horizons: Vec<Micros>,
 }
 
-impl TimeRules {
-    pub fn new<'a>(filters: &'a [Expr], keys: impl Iterator<Item = &'a Expr>, zone: Zone) -> Result<TimeRules> {
-        let time = col(TIME_COLUMN);
-        let schema = Arc::new(Schema::new(vec![Field::new(TIME_COLUMN, sql::timestamp_type(zone), true)]));
-        let witnesses =
-            |expr| constancy::witnesses(expr, &time).into_iter().map(|witness| RowExpr::new(&witness, &schema));
-        let on_time_alone =
-            filters.iter().filter(|filter| filter.column_refs().iter().all(|column| column.name == TIME_COLUMN));
-        let conditions =
-            on_time_alone.map(|filter| Ok((RowExpr::new(filter, &schema)?, witnesses(filter).collect::<Result<_>>()?)));
-        Ok(TimeRules {
-            range: constancy::range(filters, &time),
-            conditions: conditions.collect::<Result<_>>()?,
-            witnesses: filters.iter().chain(keys).flat_map(witnesses).collect::<Result<_>>()?,
-            schema,
-        })
-    }
+/// Buckets are by start and level, in order.
+#[derive(Default)]
+pub struct Cover {
+    pub whole: Vec<(Micros, usize)>,
+    /// For a rough reading, those of which only a part is wanted.
+    pub cut: Vec<(Micros, usize)>,
+    /// The times that neither holds, and the first of those that was found.
+    pub gaps: Vec<Range<Micros>>,
+    pub uncovered: Option<Uncovered>,
+}
 
-    pub fn fits(&self, buckets: &[Range<Micros>]) -> Result<Vec<Fit>> {
-        let instants = |instant: fn(&Range<Micros>) -> Micros| {
-            let times = TimestampMicrosecondArray::from_iter_values(buckets.iter().map(instant));
-            RecordBatch::try_new(
-                self.schema.clone(),
-                vec![Arc::new(times.with_data_type(self.schema.field(0).data_type().clone()))],
-            )
-        };
-        let (firsts, lasts) = (instants(|bucket| bucket.start)?, instants(|bucket| bucket.end - 1)?);
-        let constant = |witnesses: &[RowExpr]| -> Result<BooleanBuffer> {
-            let mut constant = BooleanBuffer::new_set(buckets.len());
-            for witness in witnesses {
-                let (first, last) = (witness.evaluate(&firsts)?, witness.evaluate(&lasts)?);
-                constant &= not_distinct(&first, &last)?.values();
-            }
-            Ok(constant)
-        };
-        let mut unwanted =
-            BooleanBuffer::collect_bool(buckets.len(), |at| overlap(&buckets[at], &self.range).is_empty());
-        for (condition, witnesses) in &self.conditions {
-            unwanted |= &(&constant(witnesses)? & &!&RowExpr::holds(&condition.evaluate(&firsts)?));
+/// Which buckets a fold had at one moment.
+pub struct Snapshot<'a> {
+    pub shelf: Shelf,
+    pub stored: Cursor<'a>,
+    summary: Arc<Summary>,
+    progress: Progress,
+    edition: u64,
+    in_memory: Vec<(usize, Micros)>,
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn of(fold: &Fold, store: &'a Store) -> Snapshot<'a> {
+        Snapshot {
+            shelf: fold.shelf(),
+            stored: store.cursor(),
+            summary: fold.plan().summary.clone(),
+            progress: fold.progress().clone(),
+            edition: fold.edition(),
+            in_memory: fold.buckets_in_memory(),
         }
-        let fit = |(is_unwanted, is_whole)| {
-            if is_unwanted {
-                Fit::Unwanted
-            } else if is_whole {
-                Fit::Whole
-            } else {
-                Fit::Split
-            }
-        };
-        Ok(unwanted.iter().zip(&constant(&self.witnesses)?).map(fit).collect())
     }
 
-    pub fn wants_any_of(&self, times: Range<Micros>) -> Result<bool> {
-        Ok(!times.is_empty() && self.fits(&[times])? != [Fit::Unwanted])
+    /// Whether `fold` has only gained events in the same buckets, and stored nothing.
+    pub fn has_the_buckets_of(&self, fold: &Fold) -> bool {
+        let (now, then) = (fold.progress(), &self.progress);
+        (self.edition, &then.horizons, then.oldest) == (fold.edition(), &now.horizons, now.oldest)
+            && self.in_memory.len() == fold.buckets_in_memory().len()
     }
 
-    /// The buckets, by start and level, that hold exactly the wanted events of `fold` within `window`.
+    pub fn times_of(&self, (start, level): (Micros, usize)) -> Range<Micros> {
+        self.summary.tilt.levels()[level].width.bucket(start, self.summary.source.spelling.zone)
+    }
+
+    /// By level, how many buckets it has, and from when to when.
+    pub fn levels_of(&self, cover: &Cover) -> Vec<(usize, Range<Micros>)> {
+        let mut levels = vec![(0, crate::time::NEVER); self.progress.horizons.len()];
+        for &(start, level) in cover.whole.iter().chain(&cover.cut) {
+            let (count, starts) = &mut levels[level];
+            (*count, *starts) = (*count + 1, starts.start.min(start)..starts.end.max(start));
+        }
+        for (level, (_, times)) in levels.iter_mut().enumerate().filter(|(_, (count, _))| *count > 0) {
+            times.end = self.times_of((times.end, level)).end;
+        }
+        levels
+    }
+
+    /// Those of a level that have cells and overlap `times`, in order.
+    fn buckets(&mut self, level: usize, times: Range<Micros>) -> Result<Vec<Range<Micros>>> {
+        let times = self.times_of((times.start, level)).start..times.end;
+        let mut starts = self.stored.bucket_starts(self.shelf, level, times.clone())?;
+        starts.extend(
+            self.in_memory.iter().filter(|(own, start)| *own == level && times.contains(start)).map(|own| own.1),
+        );
+        starts.sort_unstable();
+        starts.dedup();
+        Ok(starts.into_iter().map(|start| self.times_of((start, level))).collect())
+    }
+}
+
+impl TimeRules {
+    /// The buckets that hold the wanted events within `window`.
     pub fn cover(
         &self,
-        fold: &Fold,
+        held: &mut Snapshot,
         window: &Range<Micros>,
-        stored: &mut Cursor,
-    ) -> Result<Result<Vec<(Micros, usize)>, Uncovered>> {
-        let (summary, progress) = (&fold.plan().summary, fold.progress());
-        let (levels, horizons) = (summary.tilt.levels(), &progress.horizons);
-        let uncovered = |times, level| Ok(Err(Uncovered { times, level, horizons: horizons.clone() }));
-        let expired = overlap(&(progress.oldest..horizons[levels.len() - 1]), window);
+        purpose: Purpose,
+        allowance: &Allowance,
+    ) -> Result<Cover> {
+        let (Progress { horizons, oldest, .. }, mut cover) = (held.progress.clone(), Cover::default());
+        let mut leave = |gap: Range<Micros>, times, level| {
+            cover.gaps.push(overlap(&gap, &self.range));
+            cover.uncovered.get_or_insert_with(|| Uncovered { times, level, horizons: horizons.clone() });
+        };
+        let expired = overlap(&(oldest..horizons[horizons.len() - 1]), window);
         if self.wants_any_of(expired.clone())? {
-            return uncovered(expired, None);
+            leave(expired.clone(), expired, None);
         }
-        let wanted = overlap(&overlap(&self.range, window), &(progress.oldest..progress.newest.saturating_add(1)));
-        let (mut chosen, mut open) = (Vec::new(), vec![horizons[levels.len() - 1]..Micros::MAX; 1]);
-        for (level, tilt) in levels.iter().enumerate().rev() {
-            let bucket = |time| tilt.width.bucket(time, summary.source.spelling.zone);
+        let wanted = overlap(&overlap(&self.range, window), &(oldest..Micros::MAX));
+        let (mut whole, mut cut, mut open) =
+            (Vec::new(), Vec::new(), vec![horizons[horizons.len() - 1]..Micros::MAX; 1]);
+        for level in (0..horizons.len()).rev() {
             let mut buckets = Vec::new();
-            for span in open.iter().map(|span| overlap(span, &wanted)).filter(|span| !span.is_empty()) {
-                buckets.extend(
-                    fold.bucket_starts(level, bucket(span.start).start..span.end, stored)?.into_iter().map(bucket),
-                );
+            for span in open.drain(..).map(|span| overlap(&span, &wanted)).filter(|span| !span.is_empty()) {
+                buckets.extend(held.buckets(level, span)?);
+                allowance.check()?;
             }
-            open.clear();
-            for (bucket, fit) in buckets.iter().zip(self.fits(&buckets)?) {
-                if fit == Fit::Whole && overlap(bucket, window) == *bucket {
-                    chosen.push((bucket.start, level));
-                } else if fit != Fit::Unwanted {
-                    let finer_from = level.checked_sub(1).map_or(Micros::MAX, |finer| horizons[finer]);
-                    if self.wants_any_of(overlap(&(bucket.start..finer_from.min(bucket.end)), window))? {
-                        return uncovered(bucket.clone(), Some(level));
+            let finer_from = level.checked_sub(1).map_or(Micros::MAX, |finer| horizons[finer]);
+            for (bucket, fit) in buckets.iter().zip(self.fits(&buckets)?).filter(|(_, fit)| *fit != Fit::Unwanted) {
+                let is_within = overlap(bucket, window) == *bucket;
+                if fit == Fit::Whole && is_within {
+                    whole.push((bucket.start, level));
+                    continue;
+                }
+                let too_coarse = overlap(&(bucket.start..finer_from.min(bucket.end)), window);
+                if self.wants_any_of(too_coarse.clone())? {
+                    if purpose == Purpose::Rough && is_within && self.can_cut(bucket)? {
+                        cut.push((bucket.start, level));
+                        continue;
                     }
-                    match open.last_mut() {
-                        Some(last) if last.end == bucket.start => last.end = bucket.end,
-                        _ => open.push(bucket.start.max(finer_from)..bucket.end),
-                    }
+                    leave(too_coarse, bucket.clone(), Some(level));
+                }
+                match open.last_mut() {
+                    Some(last) if last.end == bucket.start && finer_from <= bucket.start => last.end = bucket.end,
+                    _ => open.push(bucket.start.max(finer_from)..bucket.end),
                 }
             }
         }
-        chosen.sort_unstable();
-        Ok(Ok(chosen))
+        whole.sort_unstable();
+        cut.sort_unstable();
+        Ok(Cover { whole, cut, ..cover })
     }
 }

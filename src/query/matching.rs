@@ -4,6 +4,7 @@
 //! the needed measures. What remains is the same aggregate over those partial results, with merging
 //! functions, so that `ROLLUP`, `CUBE` and `DISTINCT` work as they always do.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -13,11 +14,12 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Aggregate, Expr, col};
 
-use super::constancy::witnesses;
-use super::cover::TIME_COLUMN;
+use super::constancy::{self, witnesses};
+use super::time_rules::{TIME_COLUMN, conditions_of};
 use crate::pipeline::{Measure, Summary};
 use crate::sql::{self, Aggregation, Request, display};
 use crate::summary::Kind;
+use crate::time::Micros;
 
 /// Functions to which a value's repetitions make no difference, so that cells can stand in for events.
 const IGNORE_REPEATS: [&str; 5] = ["min", "max", "bool_and", "bool_or", "approx_distinct"];
@@ -34,6 +36,7 @@ pub fn cell_column(number: usize) -> String {
     format!("cell{number}")
 }
 
+#[derive(Clone)]
 pub struct Match {
     pub summary: Arc<Summary>,
     /// Over a cell's dimensions and time.
@@ -44,7 +47,7 @@ pub struct Match {
     /// Over the partial results' keys and cells. Filters with subqueries wait until then.
     pub late_filters: Vec<Expr>,
     pub groups: Vec<Expr>,
-    pub calls: Vec<Expr>,
+    pub calls: Vec<AggregateFunction>,
 }
 
 impl Match {
@@ -80,9 +83,24 @@ impl Match {
         let fields = aggregate.schema.fields();
         for (call, output) in aggregation.calls.iter().zip(&fields[fields.len() - aggregation.calls.len()..]) {
             let merging = matched.call(call, output)?;
-            matched.calls.push(Expr::AggregateFunction(merging));
+            matched.calls.push(merging);
         }
         Ok(matched)
+    }
+
+    /// The same, for another range of time.
+    pub fn within(&self, range: &Range<Micros>) -> Match {
+        let is_no_bound = |filter: &&Expr| constancy::range([*filter], &col(TIME_COLUMN)) == (Micros::MIN..Micros::MAX);
+        let filters = self.filters.iter().filter(is_no_bound).cloned();
+        Match {
+            filters: filters.chain(conditions_of(range, self.summary.source.spelling.zone)).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// Whether no call is on the keys themselves.
+    pub fn merges_every_call(&self) -> bool {
+        self.calls.iter().all(sql::is_merging)
     }
 
     /// `expr` in terms of a cell's dimensions and time.
@@ -185,7 +203,7 @@ impl Match {
 }
 
 /// Whether it has a subquery, or refers to an outer one's row.
-fn reaches_outside(expr: &Expr) -> bool {
+pub fn reaches_outside(expr: &Expr) -> bool {
     use Expr::*;
     expr.exists(|expr| {
         Ok(matches!(expr, Exists(_) | InSubquery(_) | SetComparison(_) | ScalarSubquery(_) | OuterReferenceColumn(..)))

@@ -1,100 +1,199 @@
-//! Answering SQL from summaries.
+//! Answering SQL: from summaries, from the log, and from samples.
 
+mod bounds;
 mod builds;
+mod cache;
 mod constancy;
 mod cover;
+mod draw;
+mod from_log;
+mod from_samples;
+mod from_summaries;
 mod matching;
-mod metric;
+mod merger;
 mod notices;
+mod options;
 mod partial;
+mod program;
 mod recipe;
 mod refusal;
 mod rewrite;
+mod rough;
+mod scan;
 mod seam;
+mod span;
 mod status;
+mod survey;
 mod system;
+mod tables;
+mod time_rules;
+mod views;
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 pub use builds::{Builds, View};
+pub use cache::Cache;
 pub use cover::Uncovered;
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
 use datafusion::arrow::datatypes::{FieldRef, Fields, Schema};
-use datafusion::sql::sqlparser::ast::Query;
-pub use metric::metric_problems;
-pub use partial::{Partial, Reading, partial};
+use datafusion::logical_expr::LogicalPlan;
+pub use draw::Draw;
+pub use options::{Options, setting};
+pub use partial::{Partial, Shelves, Standing};
+pub use program::{Purpose, Reading};
 pub use recipe::Recipe;
-pub use rewrite::in_parallel;
 use serde::{Deserialize, Serialize};
+pub use span::Span;
 pub use status::{PartitionStatus, Status, SummaryStatus};
+pub use survey::{Need, metric_problems, survey};
 pub use system::rejects;
+pub use tables::{Table, answer_schema, parameter_types, tables};
 
+use self::rewrite::Rewriter;
+use self::scan::Findings;
+use crate::format::output::Bounds;
+use crate::log::{Log, Topic};
 use crate::operator::Reject;
 use crate::pipeline::Pipeline;
-use crate::sql::{self, Planner, QueryMemory, syntax};
+use crate::sql::{self, Allowance, Planner, syntax};
 use crate::store::BuildId;
-use crate::time::{Micros, Zone};
+use crate::time::Micros;
 
-/// Where cells come from. A query needs exactly one partial result from each partition.
+const PLAN_COLUMN: &str = "plan";
+
+/// Where cells come from. Each list has exactly one item for each partition, in order.
 pub trait CellSource: Sync {
     fn builds(&self) -> &Builds;
 
-    /// By partition.
-    fn partials(
-        &self,
-        reading: &Reading,
-        recipe: Recipe,
-        memory: &QueryMemory,
-    ) -> Result<Vec<Result<Partial, Uncovered>>>;
+    fn partials(&self, reading: &Reading, recipe: Recipe, allowance: &Allowance) -> Result<Vec<Partial>>;
 
-    /// By partition.
+    /// The draw's `most_rows` are those of all partitions together.
+    fn draws(&self, draw: Draw, allowance: &Allowance) -> Result<Vec<Partial>>;
+
+    fn spans(&self, index: BuildId, times: Range<Micros>) -> Result<Vec<Span>>;
+
     fn rejects(&self, index: BuildId) -> Result<Vec<Vec<Reject>>>;
 
     fn status(&self) -> Result<Status>;
 
+    fn log(&self) -> Arc<dyn Log>;
+
     /// Why the log cannot be reached, if it cannot.
     fn log_error(&self) -> Option<String>;
+
+    /// It does not wait for a log that is known to be away.
+    fn describe(&self, topic: &str) -> Result<Topic>;
+}
+
+/// The least lasting or certain of what went into an answer.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Served {
+    #[default]
+    Summary,
+    Log,
+    Estimate,
 }
 
 pub struct Answer {
     pub rows: RecordBatch,
-    /// What the reader should know: lag, gaps and bad values.
+    pub bounds: Vec<Bounds>,
+    /// What the reader should know: lag, gaps, bad values, and what was read.
     pub notices: Vec<String>,
+    pub served: Served,
+}
+
+impl Answer {
+    pub fn new(rows: RecordBatch, notices: Vec<String>) -> Answer {
+        Answer { rows, bounds: Vec::new(), notices, served: Served::Summary }
+    }
 }
 
 /// A query, with all else that its plan depends on.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Statement {
     pub sql: String,
-    /// Or else it asks the live pipeline.
-    pub branch: Option<String>,
+    pub options: Options,
     pub now: Micros,
 }
 
-pub fn answer(statement: &Statement, cells: &dyn CellSource, memory: Arc<QueryMemory>) -> Result<Answer> {
-    let explain = |error| anyhow!(sql::message(&error));
-    let (query, view) = (syntax::parse_query(&statement.sql)?, cells.builds().view(statement.branch.as_deref())?);
-    let mut planner = planner_for(&query, view.pipeline, memory.clone())?;
-    planner.set_now(statement.now);
-    system::add_tables(&mut planner, &syntax::table_names(&query), Some((&view, cells)))?;
-    let names = syntax::written_names(&query);
-    let plan = planner.plan(query).map_err(explain)?;
-    let (plan, mut notices) = rewrite::onto_summaries(plan, statement, &view, cells, &memory)?;
-    notices.extend(cells.log_error().map(|error| format!("the answer may lag: {error}")));
-    let rows = planner.run(&plan).map_err(explain)?;
-    Ok(Answer { rows: rename(&rows, names)?, notices })
+struct Planned {
+    planner: Planner,
+    plan: LogicalPlan,
+    /// Of its columns, where they were written.
+    names: Vec<Option<String>>,
+    /// The columns whose bounds follow all others.
+    bounded: Vec<usize>,
+    is_explained: bool,
 }
 
-/// One that knows the pipeline's sources, in the zone of the first that `query` names.
-fn planner_for(query: &Query, pipeline: &Pipeline, memory: Arc<QueryMemory>) -> Result<Planner> {
-    let tables = syntax::table_names(query);
-    refusal::check_tables(&tables, query, pipeline)?;
-    let zone = tables.iter().find_map(|name| pipeline.source(name)).map_or(Zone::UTC, |source| source.spelling.zone);
-    let mut planner = Planner::new(zone, memory)?;
-    pipeline.sources.iter().for_each(|source| source.add_to(&mut planner));
-    Ok(planner)
+impl Statement {
+    /// `add_system_tables` is told the names of the tables that the query uses.
+    fn plan(
+        &self,
+        pipeline: &Pipeline,
+        allowance: Arc<Allowance>,
+        add_system_tables: impl FnOnce(&mut Planner, &[String]) -> Result<()>,
+    ) -> Result<Planned> {
+        let (mut query, is_explained) = syntax::parse_question(&self.sql)?;
+        let (names, mut planner) =
+            (syntax::written_names(&query), tables::planner_for(&mut query, pipeline, allowance)?);
+        planner.set_now(self.now);
+        add_system_tables(&mut planner, &syntax::table_names(&query))?;
+        let plan = planner.plan(query).map_err(explain)?;
+        let wanted = (0..plan.schema().fields().len()).filter(|_| self.options.with_bounds).collect::<Vec<_>>();
+        let (plan, bounded) = match bounds::add(&plan, wanted) {
+            Ok((with_bounds, bounded)) if !bounded.is_empty() => (with_bounds, bounded),
+            _ => (plan, Vec::new()),
+        };
+        Ok(Planned { planner, plan, names, bounded, is_explained })
+    }
+}
+
+fn explain(error: datafusion::error::DataFusionError) -> anyhow::Error {
+    anyhow!(sql::message(&error))
+}
+
+pub fn answer(statement: &Statement, cells: &dyn CellSource, allowance: Arc<Allowance>) -> Result<Answer> {
+    let view = &cells.builds().view(statement.options.branch.as_deref())?;
+    let add_tables = |planner: &mut Planner, names: &[String]| system::add_tables(planner, names, Some((view, cells)));
+    let Planned { planner, plan, names, bounded, is_explained } =
+        statement.plan(view.pipeline, allowance.clone(), add_tables)?;
+    let mut known_loss = None;
+    let (mut rows, mut rewriter) = loop {
+        let (loss, records_left) = (known_loss.clone().into(), statement.options.scan_limit.into());
+        let mut rewriter = Rewriter {
+            statement,
+            view,
+            cells,
+            planner: &planner,
+            allowance: allowance.clone(),
+            findings: Arc::new(Findings { loss, records_left, ..Findings::default() }),
+            is_explaining: is_explained,
+            aggregates: Vec::new(),
+            notices: Vec::new(),
+            steps: Vec::new(),
+            served: Served::Summary,
+        };
+        let rewritten = rewriter.rewrite(plan.clone())?;
+        if is_explained {
+            let steps = Arc::new(StringArray::from(rewriter.steps)) as ArrayRef;
+            return Ok(Answer::new(RecordBatch::try_from_iter([(PLAN_COLUMN, steps)])?, rewriter.notices));
+        }
+        let (rows, loss) = (planner.run(&rewritten), rewriter.findings.loss.lock().clone());
+        match rows {
+            // Only reading it has shown that the log is not whole.
+            Err(_) if known_loss.is_none() && loss.is_some() => known_loss = loss,
+            rows => break (rows.map_err(explain)?, rewriter),
+        }
+    };
+    let bad_values = std::mem::take(&mut *rewriter.findings.bad_values.lock());
+    rewriter.note(notices::of_bad_values(bad_values));
+    rewriter.note(cells.log_error().map(|error| format!("the answer may lag: {error}")));
+    let bounds = Bounds::split_off(&mut rows, bounded);
+    Ok(Answer { rows: rename(&rows, names)?, bounds, notices: rewriter.notices, served: rewriter.served })
 }
 
 /// Names columns as they were written, and each differently.

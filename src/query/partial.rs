@@ -5,220 +5,219 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use datafusion::arrow::array::{
-    ArrayRef, AsArray, BooleanArray, LargeBinaryBuilder, RecordBatch, RecordBatchOptions, TimestampMicrosecondArray,
-    UInt32Array, new_null_array,
-};
-use datafusion::arrow::compute::filter_record_batch;
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt32Type};
-use datafusion::arrow::row::{RowConverter, SortField};
-use datafusion::logical_expr::Expr;
+use datafusion::arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_128;
 
-use super::Uncovered;
-use super::cover::{TIME_COLUMN, TimeRules};
-use super::matching::{Match, cell_column, dimension_column, key_column};
-use crate::operator::{GroupTable, Ledger, Progress, Task, decode_keys, saved_measures};
-use crate::packed::Packed;
-use crate::pipeline::Summary;
-use crate::sql::{self, QueryMemory, RowExpr};
+use super::cache::{Cache, Cached};
+use super::cover::{Cover, Snapshot, Uncovered};
+use super::merger::Merger;
+use super::time_rules::TimeRules;
+use super::{Purpose, Reading, Span};
+use crate::codec;
+use crate::operator::{Ledger, Progress, Task, saved_measures};
+use crate::sql::Allowance;
 use crate::store::keys::BUCKET_BYTES;
-use crate::store::{BuildId, Store};
-use crate::summary::Column;
-use crate::time::Micros;
+use crate::store::{BuildId, Entries, Store};
+use crate::time::{MINUTE, Micros};
 
-const CHUNK_CELLS: usize = 4096;
-const CHUNK_BYTES: usize = 1 << 20;
+/// Buckets that end this long before the newest event seldom change again.
+const SETTLED: Micros = 5 * MINUTE;
+/// A bucket's cells are counted no further.
+const COUNTED_CELLS: usize = 2048;
 
-/// A match, compiled: what is done with each cell.
-pub struct Program {
-    pub time: TimeRules,
-    /// Of partial results.
-    pub schema: SchemaRef,
-    /// A cell's dimensions, its time, and its place in the chunk.
-    cell_schema: SchemaRef,
-    filters: Vec<RowExpr>,
-    keys: Vec<RowExpr>,
+/// What a partition's part of a query is read from.
+#[derive(Clone, Copy)]
+pub struct Shelves<'a> {
+    pub task: &'a Mutex<Task>,
+    pub store: &'a Store,
+    pub cache: &'a Cache,
+    pub allowance: &'a Allowance,
 }
 
-impl Program {
-    pub fn new(matched: &Match) -> Result<Program> {
-        let zone = matched.summary.source.spelling.zone;
-        let dimensions = matched
-            .summary
-            .dimensions
-            .iter()
-            .enumerate()
-            .map(|(number, (_, kind))| (dimension_column(number), kind.clone()));
-        let others = [(TIME_COLUMN.to_owned(), sql::timestamp_type(zone)), ("place".to_owned(), DataType::UInt32)];
-        let cell_schema = schema(dimensions.chain(others));
-        let compile =
-            |exprs: &[Expr]| exprs.iter().map(|expr| RowExpr::new(expr, &cell_schema)).collect::<Result<Vec<_>>>();
-        let (filters, keys) = (compile(&matched.filters)?, compile(&matched.keys)?);
-        let key_fields = keys.iter().enumerate().map(|(number, key)| (key_column(number), key.kind().clone()));
-        let schema = schema(
-            key_fields.chain((0..matched.measures.len()).map(|number| (cell_column(number), DataType::LargeBinary))),
-        );
-        Ok(Program {
-            time: TimeRules::new(&matched.filters, matched.keys.iter(), zone)?,
-            schema,
-            cell_schema,
-            filters,
-            keys,
-        })
-    }
-}
-
-fn schema(fields: impl Iterator<Item = (String, DataType)>) -> SchemaRef {
-    Arc::new(Schema::new(fields.map(|(name, kind)| Field::new(name, kind, true)).collect::<Vec<_>>()))
-}
-
-/// A program, and the cells that it is to read.
-#[derive(Clone)]
-pub struct Reading<'a> {
-    pub program: &'a Program,
-    pub build: BuildId,
-    pub summary: Arc<Summary>,
-    /// The index whose ledger speaks for the source.
-    pub index: BuildId,
-    /// The times that this build answers for.
-    pub window: Range<Micros>,
-    /// Where the build has the program's dimensions (if it has them), and its measures.
-    pub dimensions: Vec<Option<usize>>,
-    pub measures: Vec<usize>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Partial {
-    #[serde(with = "crate::format::ipc")]
-    pub rows: RecordBatch,
-    /// What the rows cover.
+/// How a partition stood when it was read.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Standing {
     pub progress: Progress,
     pub ledger: Ledger,
     pub stalled: Option<String>,
 }
 
-pub fn partial(
-    task: &Mutex<Task>,
-    store: &Store,
-    reading: &Reading,
-    memory: &QueryMemory,
-) -> Result<Result<Partial, Uncovered>> {
-    // Ingestion waits only while the buckets are chosen and their unsaved cells copied.
-    let task = task.lock();
-    let (fold, mut stored) = (task.fold(reading.build), store.cursor());
-    let buckets = match reading.program.time.cover(fold, &reading.window, &mut stored)? {
-        Ok(buckets) => buckets,
-        Err(uncovered) => return Ok(Err(uncovered)),
-    };
-    let chosen: HashSet<_> = buckets.iter().collect();
-    let unsaved = fold.unsaved_cells(|level, start| chosen.contains(&(start, level)));
-    let (shelf, progress, ledger, stalled) =
-        (fold.shelf(), fold.progress().clone(), task.ledger(reading.index).clone(), task.stalled.clone());
-    drop(task);
+impl Standing {
+    pub(super) fn of(task: &Task, build: BuildId, index: BuildId) -> Standing {
+        let (progress, ledger) = (task.fold(build).progress().clone(), task.ledger(index).clone());
+        Standing { progress, ledger, stalled: task.stalled.clone() }
+    }
+}
 
-    memory.take(unsaved.memory_bytes())?;
-    let mut merger = Merger::new(reading, memory)?;
-    for (start, level) in buckets {
-        stored.scan(&shelf.buckets(level, start..start + 1), &unsaved, |key, value| {
-            merger.add(start, &key[BUCKET_BYTES..], value)
+#[derive(Serialize, Deserialize)]
+pub struct Partial {
+    pub rows: Rows,
+    /// For each bucket that the query cuts, about what share of it is wanted.
+    pub cut: Vec<(Rows, f64)>,
+    pub standing: Standing,
+    /// By level, how many buckets were read, and from when to when.
+    pub levels: Vec<(usize, Range<Micros>)>,
+    pub cells: u64,
+    pub uncovered: Option<Uncovered>,
+    pub edges: Option<Span>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Rows(#[serde(with = "crate::format::ipc")] pub RecordBatch);
+
+impl Partial {
+    pub fn bytes(&self) -> usize {
+        let columns = self.cut.iter().map(|(rows, _)| rows).chain([&self.rows]).flat_map(|rows| rows.0.columns());
+        columns.map(|column| column.to_data().get_slice_memory_size().unwrap_or(0)).sum()
+    }
+}
+
+/// Some buckets of a build, as they were at one moment.
+pub(super) struct Chosen<'a> {
+    pub snapshot: Snapshot<'a>,
+    pub cover: Cover,
+    pub unsaved: Entries,
+    /// Of the cover's whole buckets.
+    editions: Vec<u64>,
+    pub partial: Partial,
+}
+
+/// What a cover is for.
+pub(super) struct Wish<'a> {
+    pub build: BuildId,
+    pub index: BuildId,
+    pub time: &'a TimeRules,
+    pub window: &'a Range<Micros>,
+    pub purpose: Purpose,
+    pub measures: &'a [usize],
+}
+
+impl<'a> Shelves<'a> {
+    /// Ingestion waits while the unsaved cells are copied, but seldom while the buckets are chosen.
+    pub(super) fn choose(self, wish: Wish, empty: RecordBatch) -> Result<Chosen<'a>> {
+        let cover_of = |snapshot: &mut Snapshot| wish.time.cover(snapshot, wish.window, wish.purpose, self.allowance);
+        let mut snapshot = Snapshot::of(self.task.lock().fold(wish.build), self.store);
+        let mut cover = cover_of(&mut snapshot)?;
+        let mut task = self.task.lock();
+        if !snapshot.has_the_buckets_of(task.fold(wish.build)) {
+            snapshot = Snapshot::of(task.fold(wish.build), self.store);
+            cover = cover_of(&mut snapshot)?;
+        }
+        let has_edges = wish.purpose == Purpose::WithEdges && !cover.gaps.is_empty();
+        let edges = has_edges.then(|| Span::of(&task, wish.index, cover.gaps.clone(), self.store)).transpose()?;
+        let (levels, uncovered) = (snapshot.levels_of(&cover), cover.uncovered.take());
+        let standing = Standing::of(&task, wish.build, wish.index);
+        let mut partial = Partial { rows: Rows(empty), cut: Vec::new(), standing, levels, cells: 0, uncovered, edges };
+        if wish.purpose == Purpose::Count {
+            partial.cells = cover.whole.len() as u64;
+            cover.whole = cover.whole.get(cover.whole.len() / 2).into_iter().copied().collect();
+        } else if partial.uncovered.is_some() && !has_edges {
+            cover = Cover::default();
+        }
+        let (fold, wanted): (_, HashSet<_>) =
+            (task.fold_mut(wish.build), cover.whole.iter().chain(&cover.cut).collect());
+        let unsaved = fold.unsaved_cells(|level, start| wanted.contains(&(start, level)), wish.measures);
+        let editions = fold.editions_of(&cover.whole);
+        drop(task);
+        self.allowance.take(unsaved.memory_bytes())?;
+        Ok(Chosen { snapshot, cover, unsaved, editions, partial })
+    }
+
+    pub fn partial(self, reading: &Reading) -> Result<Partial> {
+        let Reading { program, purpose, build, index, ref window, .. } = *reading;
+        let measures = if purpose == Purpose::Count { &[][..] } else { &reading.measures };
+        let wish = Wish { build, index, time: &program.time, window, purpose, measures };
+        let mut chosen = self.choose(wish, RecordBatch::new_empty(program.schema.clone()))?;
+        if purpose == Purpose::Count {
+            chosen.partial.cells *=
+                chosen.cover.whole.first().copied().map_or(Ok(0), |bucket| chosen.count_cells(bucket))?;
+        } else {
+            chosen.partial.rows = Rows(self.merge_whole(reading, &mut chosen)?);
+            for bucket in chosen.cover.cut.clone() {
+                let mut merger = Merger::new(reading, self.allowance)?;
+                chosen.scan(bucket, |group, value| merger.add(bucket.0, group, value))?;
+                let share = program.time.share_of(&chosen.snapshot.times_of(bucket))?;
+                chosen.partial.cut.push((Rows(merger.finish()?), share));
+            }
+        }
+        self.allowance.give_back(chosen.unsaved.memory_bytes());
+        Ok(chosen.partial)
+    }
+
+    /// Saving and loading cells changes nothing, so the bits are the same whatever the cache has.
+    fn merge_whole(self, reading: &Reading, chosen: &mut Chosen) -> Result<RecordBatch> {
+        let (buckets, newest) = (chosen.cover.whole.clone(), chosen.partial.standing.progress.newest);
+        let is_settled = |bucket| chosen.is_saved(bucket) && chosen.snapshot.times_of(bucket).end + SETTLED <= newest;
+        let settled = buckets.iter().take_while(|bucket| is_settled(**bucket)).count();
+        let outline = (&reading.program.outline, &reading.dimensions, &reading.measures, &chosen.editions[..settled]);
+        let (key, mut merger) = (xxh3_128(&codec::to_bytes(&outline)), Merger::new(reading, self.allowance)?);
+        let mut first = 0;
+        if let Some(Cached::Merged(rows)) = self.cache.get(key) {
+            if settled == buckets.len() {
+                return Ok(rows);
+            }
+            merger.resume(&rows)?;
+            first = settled;
+        }
+        let is_slim = |measure: &usize| !reading.summary.measures[*measure].kind.is_large();
+        let needs_no_sketch = reading.measures.iter().all(is_slim) && self.cache.most_bytes > 0;
+        for (position, &bucket) in buckets.iter().enumerate().skip(first) {
+            if needs_no_sketch && chosen.is_saved(bucket) {
+                self.scan_slim(reading, chosen, position, &mut merger)?;
+            } else {
+                chosen.scan(bucket, |group, value| merger.add(bucket.0, group, value))?;
+            }
+            if position + 1 == settled && settled > 1 && merger.bytes() < self.cache.most_bytes {
+                self.cache.put(key, Cached::Merged(merger.rows()?));
+            }
+        }
+        merger.finish()
+    }
+
+    fn scan_slim(self, reading: &Reading, chosen: &mut Chosen, position: usize, merger: &mut Merger) -> Result<()> {
+        let (bucket, key) = (chosen.cover.whole[position], u128::from(chosen.editions[position]));
+        if let Some(Cached::Slim(cells)) = self.cache.get(key) {
+            return cells.iter().try_for_each(|(group, value)| merger.add(bucket.0, group, value));
+        }
+        let (measures, mut slim) = (&reading.summary.measures, Some(Entries::default()));
+        chosen.scan(bucket, |group, value| {
+            slim.take_if(|slim| slim.bytes() > self.cache.most_bytes / 8);
+            if let Some(slim) = &mut slim {
+                let saved = saved_measures(value, measures.len())?.into_iter().zip(measures);
+                let kept = saved.map(|(saved, measure)| if measure.kind.is_large() { &[][..] } else { saved });
+                slim.put(&[group], &kept.map(serde_bytes::Bytes::new).collect::<Vec<_>>());
+            }
+            merger.add(bucket.0, group, value)
         })?;
+        slim.into_iter().for_each(|slim| self.cache.put(key, Cached::Slim(Arc::new(slim))));
+        Ok(())
     }
-    memory.give_back(unsaved.memory_bytes());
-    Ok(Ok(Partial { rows: merger.finish()?, progress, ledger, stalled }))
 }
 
-struct Merger<'a> {
-    reading: &'a Reading<'a>,
-    memory: &'a QueryMemory,
-    taken_bytes: usize,
-    /// The chunk of cells that is being gathered. Each has a run of `saved`, one for each measure.
-    times: Vec<Micros>,
-    group_keys: Packed,
-    saved: Packed,
-    converter: RowConverter,
-    groups: GroupTable,
-    columns: Vec<Box<dyn Column>>,
-}
-
-impl<'a> Merger<'a> {
-    fn new(reading: &'a Reading, memory: &'a QueryMemory) -> Result<Merger<'a>> {
-        let converter =
-            RowConverter::new(reading.program.keys.iter().map(|key| SortField::new(key.kind().clone())).collect())?;
-        let measures = reading.measures.iter().map(|&number| &reading.summary.measures[number]);
-        let columns = measures.map(|measure| measure.kind.column(&measure.input_type)).collect();
-        let (times, group_keys, saved, groups) = Default::default();
-        Ok(Merger { reading, memory, taken_bytes: 0, times, group_keys, saved, converter, groups, columns })
+impl Chosen<'_> {
+    fn keys_of(&self, (start, level): (Micros, usize)) -> Range<Vec<u8>> {
+        self.snapshot.shelf.buckets(level, start..start + 1)
     }
 
-    fn add(&mut self, time: Micros, group_key: &[u8], value: &[u8]) -> Result<()> {
-        let measures = saved_measures(value, self.reading.summary.measures.len())?;
-        self.times.push(time);
-        self.group_keys.push(group_key);
-        self.reading.measures.iter().for_each(|&number| self.saved.push(measures[number]));
-        if self.times.len() >= CHUNK_CELLS || self.saved.bytes().len() >= CHUNK_BYTES {
-            self.merge_chunk()
-        } else {
+    fn is_saved(&self, bucket: (Micros, usize)) -> bool {
+        self.unsaved.within(&self.keys_of(bucket)).next().is_none()
+    }
+
+    /// Visits each cell's group and value.
+    pub fn scan(&mut self, bucket: (Micros, usize), mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
+        let keys = self.keys_of(bucket);
+        self.snapshot.stored.scan(&keys, &self.unsaved, |key, value| visit(&key[BUCKET_BYTES..], value))
+    }
+
+    pub fn count_cells(&mut self, bucket: (Micros, usize)) -> Result<u64> {
+        let mut count = 0;
+        let scanned = self.scan(bucket, |_, _| {
+            count += 1;
+            anyhow::ensure!(count < COUNTED_CELLS, "there are enough");
             Ok(())
-        }
-    }
-
-    fn merge_chunk(&mut self) -> Result<()> {
-        let Reading { program, summary, dimensions, .. } = self.reading;
-        let (count, fields) = (self.times.len(), program.cell_schema.fields());
-        let decoded = decode_keys(&self.group_keys, summary.dimensions.iter().map(|(_, kind)| kind))?;
-        let dimension = |(number, field): (&Option<usize>, &Arc<Field>)| {
-            number.map_or_else(|| new_null_array(field.data_type(), count), |at| decoded[at].clone())
-        };
-        let mut columns: Vec<ArrayRef> = dimensions.iter().zip(fields).map(dimension).collect();
-        let times = TimestampMicrosecondArray::from(std::mem::take(&mut self.times));
-        columns.push(Arc::new(times.with_data_type(fields[columns.len()].data_type().clone())));
-        columns.push(Arc::new(UInt32Array::from_iter_values(0..count as u32)));
-        let mut cells = RecordBatch::try_new(program.cell_schema.clone(), columns)?;
-        for filter in &program.filters {
-            cells = filter_record_batch(&cells, &BooleanArray::new(RowExpr::holds(&filter.evaluate(&cells)?), None))?;
-        }
-
-        let mut keys = Packed::default();
-        if program.keys.is_empty() {
-            (0..cells.num_rows()).for_each(|_| keys.push(&[]));
-        } else {
-            let columns = program.keys.iter().map(|key| key.evaluate(&cells)).collect::<Result<Vec<_>>>()?;
-            self.converter.convert_columns(&columns)?.iter().for_each(|row| keys.push(row.data()));
-        }
-        let (groups, width) = (self.groups.number(&keys), self.columns.len());
-        let places = cells.column(fields.len() - 1).as_primitive::<UInt32Type>().values();
-        for (measure, column) in self.columns.iter_mut().enumerate() {
-            column.grow(self.groups.keys().len());
-            for (&place, &group) in places.iter().zip(&groups) {
-                column.merge(group as usize, self.saved.get(place as usize * width + measure))?;
-            }
-        }
-        self.group_keys.clear();
-        self.saved.clear();
-        let bytes = self.groups.memory_bytes() + self.columns.iter().map(|column| column.memory_bytes()).sum::<usize>();
-        self.memory.give_back(std::mem::replace(&mut self.taken_bytes, bytes));
-        Ok(self.memory.take(bytes)?)
-    }
-
-    fn finish(mut self) -> Result<RecordBatch> {
-        self.merge_chunk()?;
-        let (parser, count) = (self.converter.parser(), self.groups.keys().len());
-        let mut columns = self.converter.convert_rows(self.groups.keys().iter().map(|key| parser.parse(key)))?;
-        for column in &self.columns {
-            let (mut cells, mut saved) = (LargeBinaryBuilder::new(), Vec::new());
-            for group in 0..count {
-                saved.clear();
-                column.save(group, &mut saved);
-                cells.append_value(&saved);
-            }
-            columns.push(Arc::new(cells.finish()));
-        }
-        let options = RecordBatchOptions::new().with_row_count(Some(count));
-        let rows = RecordBatch::try_new_with_options(self.reading.program.schema.clone(), columns, &options)?;
-        self.memory.take(rows.get_array_memory_size())?;
-        self.memory.give_back(self.taken_bytes);
-        Ok(rows)
+        });
+        if count < COUNTED_CELLS { scanned.map(|()| count as u64) } else { Ok(count as u64) }
     }
 }

@@ -3,16 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
 use serde::{Deserialize, Serialize};
 
 use super::matching::Match;
-use super::partial::Program;
-use super::{Builds, Reading, Statement, View, planner_for, system};
+use super::program::Program;
+use super::{Builds, Purpose, Reading, Statement, View, system};
 use crate::pipeline::{Source, Summary};
-use crate::sql::{self, Aggregation, QueryMemory, syntax};
+use crate::sql::{Aggregation, Allowance};
 use crate::store::BuildId;
 use crate::time::Micros;
 
@@ -24,6 +24,8 @@ pub struct Recipe {
     matched: BuildId,
     /// What the match came out as, so that a release that plans otherwise is noticed.
     outline: String,
+    snapped: Option<Range<Micros>>,
+    purpose: Purpose,
     build: BuildId,
     window: Range<Micros>,
     dimensions: Vec<Option<usize>>,
@@ -56,6 +58,7 @@ impl Recipe {
         statement: &Statement,
         aggregate: usize,
         matched: (BuildId, &Match),
+        snapped: Option<Range<Micros>>,
         reading: &Reading,
     ) -> Recipe {
         Recipe {
@@ -63,6 +66,8 @@ impl Recipe {
             aggregate,
             matched: matched.0,
             outline: outline(matched.1),
+            snapped,
+            purpose: reading.purpose,
             build: reading.build,
             window: reading.window.clone(),
             dimensions: reading.dimensions.clone(),
@@ -72,18 +77,18 @@ impl Recipe {
 
     pub fn follow<T>(&self, builds: &Builds, read: impl FnOnce(&Reading) -> Result<T>) -> Result<T> {
         let differs = "another worker plans this query differently; run one release on all";
-        let (view, query) = (builds.view(self.statement.branch.as_deref())?, syntax::parse_query(&self.statement.sql)?);
-        let mut planner = planner_for(&query, view.pipeline, QueryMemory::unlimited())?;
-        planner.set_now(self.statement.now);
-        system::add_tables(&mut planner, &[], None)?;
-        let plan = planner.plan(query).map_err(|error| anyhow!(sql::message(&error)))?;
+        let view = builds.view(self.statement.options.branch.as_deref())?;
+        let without_rows = |planner: &mut _, _: &[String]| system::add_tables(planner, &[], None);
+        let plan = self.statement.plan(view.pipeline, Allowance::unlimited(), without_rows)?.plan;
         let (aggregate, aggregation) = aggregates(&plan)?.into_iter().nth(self.aggregate).context(differs)?;
         let source = view.pipeline.source(&aggregation.source).context(differs)?;
         let matched = Match::new(&aggregation, &aggregate, &view.summary_on(self.matched, source).context(differs)?)?;
+        let matched = self.snapped.as_ref().map_or(matched.clone(), |range| matched.within(range));
         ensure!(outline(&matched) == self.outline, differs);
         let summary = if self.build == self.matched { &matched.summary } else { builds.summary(self.build) };
         read(&Reading {
             program: &Program::new(&matched)?,
+            purpose: self.purpose,
             build: self.build,
             summary: summary.clone(),
             index: view.index(source),

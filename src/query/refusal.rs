@@ -1,37 +1,48 @@
 //! Why a query cannot be answered, and what would work.
 
-use anyhow::{Error, Result, anyhow, bail};
+use std::ops::Range;
+
+use anyhow::{Error, anyhow};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use datafusion::sql::sqlparser::ast::Query;
 
 use super::constancy::witnesses;
 use super::{Reading, Uncovered, View};
-use crate::pipeline::{Pipeline, Source, Summary};
-use crate::sql::{self, Aggregation, display, syntax};
+use crate::pipeline::{Source, Summary};
+use crate::sql::{self, Aggregation, display};
 use crate::store::BuildId;
 use crate::time::{self, EVENT_TIMES, Micros};
 
-pub fn check_tables(tables: &[String], query: &Query, pipeline: &Pipeline) -> Result<()> {
-    let is_defined_here = |name: &str| {
-        query.with.iter().flat_map(|with| &with.cte_tables).any(|table| syntax::name(&table.alias.name) == name)
-    };
-    match pipeline.summaries.iter().find(|summary| tables.contains(&summary.name) && !is_defined_here(&summary.name)) {
-        Some(summary) => {
-            bail!("{} is a summary; select FROM its source, {}, and it will be used", summary.name, summary.source.name)
-        }
-        None => Ok(()),
-    }
+/// `of_log` says why the log will not do.
+pub fn of_events(source: &Source, of_log: &str) -> Error {
+    anyhow!(
+        "summaries keep no single events. Aggregate {} before any join, window or LIMIT, as in SELECT count(*) FROM {0}.\n{of_log}",
+        source.name,
+    )
 }
 
-pub fn of_events(source: &Source) -> Error {
-    anyhow!(
-        "{} can be asked only through aggregates, since summaries keep no single events. Aggregate it before any join, \
-         window or LIMIT, as in SELECT count(*) FROM {0}; or print the records with `rekap consume {}`",
-        source.name,
-        source.topic
-    )
+/// The call that approximates it, which may be itself.
+pub fn twin(call: &AggregateFunction) -> Option<String> {
+    let (name, text) = (call.func.name(), call_text(call));
+    let has_twin = ["count", "sum", "avg"].contains(&name) && call.params.args.len() == 1;
+    (name.contains("approx_").then_some(text.clone()).or(has_twin.then(|| format!("approx_{text}"))))
+        .filter(|_| !call.params.distinct)
+}
+
+pub fn of_exactness(aggregation: &Aggregation) -> String {
+    let mut twins: Vec<_> = aggregation.calls.iter().filter_map(twin).collect();
+    twins.dedup();
+    format!("An estimate with bounds can be had: ask for {}", twins.join(", "))
+}
+
+/// The condition for `range`, as it would be written.
+pub fn condition(source: &Source, range: &Range<Micros>) -> String {
+    let bound = |(operator, bound): (&str, Micros)| {
+        let text = || format!("{} {operator} '{}'", source.event_time, time::display(bound, source.spelling.zone));
+        EVENT_TIMES.contains(&bound).then(text)
+    };
+    [(">=", range.start), ("<", range.end)].into_iter().filter_map(bound).collect::<Vec<_>>().join(" AND ")
 }
 
 pub fn call_text(call: &AggregateFunction) -> String {
@@ -42,7 +53,7 @@ pub fn call_text(call: &AggregateFunction) -> String {
         arguments.truncate(if estimate == "approx_quantile" { 2 } else { 1 });
         estimate
     });
-    let arguments = if name == "count" && arguments == ["1"] { "*".to_owned() } else { arguments.join(", ") };
+    let arguments = if name.ends_with("count") && arguments == ["1"] { "*".to_owned() } else { arguments.join(", ") };
     let filter = params.filter.as_ref().map_or(String::new(), |filter| format!(" FILTER (WHERE {})", display(filter)));
     format!("{name}({}{arguments}){filter}", if params.distinct { "DISTINCT " } else { "" })
 }
@@ -112,7 +123,8 @@ pub fn of_mismatch(aggregation: &Aggregation, source: &Source, lacks: &[String])
     )
 }
 
-pub fn of_times(reading: &Reading, uncovered: &[Uncovered]) -> String {
+/// Also gives the nearest range that can be answered, if that is another.
+pub fn of_times(reading: &Reading, uncovered: &[&Uncovered]) -> (String, Option<Range<Micros>>) {
     let (summary, range) = (&reading.summary, &reading.program.time.range);
     let (levels, zone, column) = (summary.tilt.levels(), summary.source.spelling.zone, &summary.source.event_time);
     let show = |time| time::display(time, zone);
@@ -120,9 +132,12 @@ pub fn of_times(reading: &Reading, uncovered: &[Uncovered]) -> String {
     let worst = uncovered.iter().max_by_key(|found| found.level.unwrap_or(usize::MAX)).expect("something is uncovered");
     let Some(level) = worst.level else {
         let from = show(horizon(levels.len() - 1));
-        return format!(
-            "{} has let everything before {from} expire, by its tilt '{}'. Ask WHERE {column} >= '{from}'",
-            summary.name, summary.tilt
+        let (name, tilt) = (&summary.name, &summary.tilt);
+        return (
+            format!(
+                "{name} has let everything before {from} expire, by its tilt '{tilt}'. Ask WHERE {column} >= '{from}'"
+            ),
+            None,
         );
     };
     let width = levels[level].width;
@@ -143,11 +158,12 @@ pub fn of_times(reading: &Reading, uncovered: &[Uncovered]) -> String {
         start => start,
     });
     let end = EVENT_TIMES.contains(&range.end).then(|| finest_bucket(range.end - 1).end);
-    if start.is_some_and(|start| start != range.start) || end.is_some_and(|end| end != range.end) {
-        let bounds = [(">=", start), ("<", end)]
-            .into_iter()
-            .filter_map(|(operator, bound)| Some(format!("{column} {operator} '{}'", show(bound?))));
-        message += &format!("\nThe nearest range that can be answered is {}", bounds.collect::<Vec<_>>().join(" AND "));
+    let nearest = start.unwrap_or(range.start)..end.unwrap_or(range.end);
+    if nearest != *range {
+        message += &format!("\nThe nearest range that can be answered is {}", condition(&summary.source, &nearest));
+        // It is narrower where it would begin before a seam.
+        let is_wider = nearest.start <= range.start;
+        return (message + if is_wider { "; --snap widens it to that" } else { "" }, is_wider.then_some(nearest));
     } else if let Some(finer) = level.checked_sub(1) {
         message += &format!(
             "\nUse whole buckets of {width}, or ask WHERE {column} >= '{}', from when there are buckets of {}",
@@ -158,11 +174,11 @@ pub fn of_times(reading: &Reading, uncovered: &[Uncovered]) -> String {
         message +=
             &format!("\nUse whole buckets of {width}, or give the summary a finer tilt and run `rekap replay FILE`");
     }
-    message
+    (message, None)
 }
 
 pub fn of_seam(summary: &Summary, build: BuildId, view: &View) -> String {
-    let can_join = view.builds.can_join(build) && !view.edition.joined.contains(&build);
+    let can_join = view.builds.is_joinable(build, view.edition);
     let build = &view.builds.catalog.builds[&build];
     let (zone, column) = (summary.source.spelling.zone, &summary.source.event_time);
     let whole_from = time::display(summary.first_whole_bucket(build.seam), zone);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::View;
-use super::cover::Fit;
 use super::matching::{Match, dimension_column};
-use super::partial::{Program, Reading};
+use super::program::{Program, Reading};
+use super::time_rules::Fit;
+use super::{Purpose, View};
 use crate::pipeline::{Measure, Summary};
 use crate::sql::display;
 use crate::store::BuildId;
@@ -28,8 +28,9 @@ enum Role {
     Joined,
 }
 
-pub struct Splicer<'a> {
-    pub view: &'a View<'a>,
+pub struct Splicer<'a, 'v> {
+    pub view: &'v View<'v>,
+    pub purpose: Purpose,
     pub matched: &'a Match,
     pub program: &'a Program,
 }
@@ -37,12 +38,13 @@ pub struct Splicer<'a> {
 /// One way to answer: readings of disjoint times, the earliest first.
 pub type Splice<'a> = Vec<Reading<'a>>;
 
-impl<'a> Splicer<'a> {
+impl<'a> Splicer<'a, '_> {
     /// The ways to answer from `build` and its history, the best first. None if the seam is in the way.
     pub fn splices(&self, build: BuildId) -> Result<Vec<Splice<'a>>> {
         let summary = &self.matched.summary;
         let reading = Reading {
             program: self.program,
+            purpose: self.purpose,
             build,
             summary: summary.clone(),
             index: self.view.index(&summary.source),

@@ -7,7 +7,8 @@ use datafusion::arrow::array::{ArrayRef, Float64Array, Int32Array, Int64Array, R
 use datafusion::common::TableReference;
 use datafusion::datasource::{MemTable, provider_as_source};
 
-use super::{CellSource, PartitionStatus, SummaryStatus, View};
+use super::{CellSource, PartitionStatus, SummaryStatus, Table, View};
+use crate::format::output;
 use crate::operator::Reject;
 use crate::sql::Planner;
 
@@ -20,24 +21,45 @@ macro_rules! table {
     };
 }
 
+fn named(tables: [RecordBatch; 4]) -> impl Iterator<Item = (TableReference, RecordBatch)> {
+    ["rejects", "partitions", "summaries", "columns"]
+        .into_iter()
+        .map(|name| TableReference::partial("system", name))
+        .zip(tables)
+}
+
+pub(super) fn empty_tables() -> Result<impl Iterator<Item = (TableReference, RecordBatch)>> {
+    Ok(named([rejects_table(&[])?, partitions_table(&[])?, summaries_table(&[])?, columns_table(&[])?]))
+}
+
 /// Only the tables that the query `names` are filled.
 pub fn add_tables(planner: &mut Planner, names: &[String], state: Option<(&View, &dyn CellSource)>) -> Result<()> {
-    let is_named = |table: &str| names.iter().any(|name| name == table);
-    let status = state
-        .filter(|_| is_named("partitions") || is_named("summaries"))
-        .map(|(_, cells)| cells.status())
-        .transpose()?;
+    let state_for = |tables: &[&str]| state.filter(|_| names.iter().any(|name| tables.contains(&name.as_str())));
+    let status = state_for(&["partitions", "summaries"]).map(|(_, cells)| cells.status()).transpose()?;
     let (partitions, summaries) = status.map(|status| (status.partitions, status.summaries)).unwrap_or_default();
-    let rejects = state.filter(|_| is_named("rejects")).map_or(Ok(Vec::new()), |(view, cells)| rejects(view, cells))?;
-    for (name, rows) in [
-        ("rejects", rejects_table(&rejects)?),
-        ("partitions", partitions_table(&partitions)?),
-        ("summaries", summaries_table(&summaries)?),
-    ] {
-        let table = MemTable::try_new(rows.schema(), vec![vec![rows]])?;
-        planner.add_table(TableReference::partial("system", name), provider_as_source(Arc::new(table)));
+    let rejects = state_for(&["rejects"]).map_or(Ok(Vec::new()), |(view, cells)| rejects(view, cells))?;
+    let tables = state_for(&["columns"]).map_or(Ok(Vec::new()), |(view, _)| super::tables(view.pipeline))?;
+    let filled = [
+        rejects_table(&rejects)?,
+        partitions_table(&partitions)?,
+        summaries_table(&summaries)?,
+        columns_table(&tables)?,
+    ];
+    for (name, rows) in named(filled) {
+        planner.add_table(name, provider_as_source(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]])?)));
     }
     Ok(())
+}
+
+fn columns_table(tables: &[Table]) -> Result<RecordBatch> {
+    let rows: Vec<_> =
+        tables.iter().flat_map(|table| table.schema.fields().iter().map(move |field| (table, field))).collect();
+    Ok(table!(rows, |row| {
+        "table_name": StringArray = Some(row.0.name.to_string()),
+        "table_kind": StringArray = Some(row.0.kind),
+        "column_name": StringArray = Some(row.1.name()),
+        "column_type": StringArray = Some(output::type_name(row.1.data_type())),
+    })?)
 }
 
 /// Each with its topic and partition.

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -13,8 +14,8 @@ use super::{Token, tls};
 use crate::query::Answer;
 use crate::worker::{Advance, Order, Outcome, Overview, Peers, Question, Report, SILENCE, Unsettled};
 
-/// Queries and orders may take any time, but a worker that cannot tell its status is hung.
-const STATUS_WAIT: Duration = Duration::from_secs(20);
+/// Work may take any time, but a worker that does not even say that it is busy is hung.
+const REPLY_WAIT: Duration = Duration::from_secs(20);
 
 /// What it takes to call any of a pipeline's workers.
 #[derive(Clone)]
@@ -57,31 +58,40 @@ impl Peers for Caller {
             if error.is::<Refusal>() { error } else { anyhow!(Unsettled(format!("{error:#}"))) }
         };
         let reply = self.client(url).post(wire::ERRAND_PATH, wire::BYTES, request, Some(SILENCE));
-        let mut reply = reply.map_err(unsettled)?;
-        loop {
-            let frame = Frame::read(&mut reply).with_context(|| format!("the worker at {url} went away"));
-            match frame.map_err(unsettled)? {
-                Frame::Busy(advance) => ensure!(is_wanted(advance), "it was interrupted"),
-                Frame::Done(bytes) => {
-                    // Only a connection that has been read to its end is used again.
-                    drop(reply.read(&mut [0]));
-                    return Ok(bytes);
-                }
-                Frame::Unsettled(unsettled) => bail!(unsettled),
-                Frame::Failed(message) => bail!(message),
+        finish(url, reply.map_err(unsettled)?, is_wanted, unsettled)
+    }
+}
+
+/// Reads frames up to the last.
+fn finish(
+    url: &str,
+    mut reply: impl Read,
+    is_wanted: &mut dyn FnMut(Advance) -> bool,
+    on_silence: impl Fn(anyhow::Error) -> anyhow::Error,
+) -> Result<Vec<u8>> {
+    loop {
+        match Frame::read(&mut reply).with_context(|| format!("the worker at {url} went away")).map_err(&on_silence)? {
+            Frame::Busy(advance) => ensure!(is_wanted(advance), "it was interrupted"),
+            Frame::Done(bytes) => {
+                // Only a connection that has been read to its end is used again.
+                drop(reply.read(&mut [0]));
+                return Ok(bytes);
             }
+            Frame::Unsettled(unsettled) => bail!(unsettled),
+            Frame::Failed(message) => bail!(message),
         }
     }
 }
 
 impl Client {
-    pub fn ask(&self, question: &Question) -> Result<Answer> {
-        wire::read_answer(self.post_json(wire::QUESTION_PATH, question, None)?)
+    pub fn ask(&self, question: &Question, is_cancelled: &AtomicBool) -> Result<Answer> {
+        let reply = self.post_json(wire::QUESTION_PATH, question, Some(REPLY_WAIT))?;
+        wire::read_answer(&finish(&self.url, reply, &mut |_| !is_cancelled.load(Relaxed), |error| error)?[..])
             .with_context(|| format!("cannot read the answer from {}", self.url))
     }
 
     pub fn overview(&self) -> Result<Overview> {
-        serde_json::from_reader(self.post_json(wire::STATUS_PATH, &(), Some(STATUS_WAIT))?)
+        serde_json::from_reader(self.post_json(wire::STATUS_PATH, &(), Some(REPLY_WAIT))?)
             .with_context(|| format!("cannot read the status from {}", self.url))
     }
 
@@ -104,7 +114,7 @@ impl Client {
     fn post(&self, path: &str, kind: &str, body: &[u8], wait: Option<Duration>) -> Result<impl BufRead + use<>> {
         let mut request = self.caller.agent.post(format!("{}{path}", self.url)).content_type(kind);
         if let Some(token) = &self.caller.token {
-            request = request.header("authorization", token.as_header());
+            request = request.header("authorization", format!("Bearer {}", token.as_str()));
         }
         let request = request.config().timeout_recv_response(wait).build();
         let mut reply = request.send(body).with_context(|| format!("cannot reach the worker at {}", self.url))?;

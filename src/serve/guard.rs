@@ -30,8 +30,8 @@ impl Token {
         self.0.as_bytes().ct_eq(given).into()
     }
 
-    pub(super) fn as_header(&self) -> String {
-        format!("Bearer {}", self.0)
+    pub(super) fn as_str(&self) -> &str {
+        &self.0
     }
 }
 

@@ -1,7 +1,11 @@
-//! A worker's HTTP port, and the client with which other commands use it.
+//! A worker's ports, and the client with which other commands use them.
 
+mod api;
 mod client;
+mod console;
+mod desk;
 mod guard;
+mod postgres;
 pub mod tls;
 mod wire;
 
@@ -10,7 +14,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{StatusCode, header};
@@ -22,13 +26,14 @@ use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 pub use client::{Caller, Client};
 pub use guard::Token;
 use tokio::runtime::Runtime;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 
+use self::desk::Desk;
 use self::wire::{Frame, Message};
-use crate::worker::{Engine, Order, Question};
+use crate::sql::syntax::MAX_SQL_BYTES;
+use crate::worker::{Advance, Engine, Order, Question};
 
-const MAX_QUERIES_AT_ONCE: usize = 8;
 /// One may list every bucket that a replay mends.
 const MAX_ERRAND_BYTES: usize = 256 << 20;
 const BUSY_INTERVAL: Duration = Duration::from_millis(200);
@@ -42,21 +47,27 @@ pub struct Door {
 
 struct Service {
     engine: Arc<Engine>,
-    query_turns: Semaphore,
+    desk: Arc<Desk>,
     is_stopping: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 /// Serves on `runtime` until that is shut down.
 pub fn start(
     door: Door,
+    postgres_door: Option<Door>,
     engine: Arc<Engine>,
     is_stopping: Arc<dyn Fn() -> bool + Send + Sync>,
     runtime: &Runtime,
 ) -> Result<()> {
-    let service = Arc::new(Service { engine, query_turns: Semaphore::new(MAX_QUERIES_AT_ONCE), is_stopping });
+    let service = Arc::new(Service { desk: Arc::new(Desk::new(engine.clone())), engine, is_stopping });
+    let _inside = runtime.enter();
+    if let Some(door) = postgres_door {
+        runtime.spawn(postgres::serve(door, service.desk.clone())?);
+    }
     let exporter = service.clone();
     runtime.spawn_blocking(move || exporter.engine.export_metrics(&*exporter.is_stopping));
     let routes = Router::new()
+        .route("/v1/query", post(api::query).layer(DefaultBodyLimit::max(2 * MAX_SQL_BYTES)))
         .route(wire::QUESTION_PATH, post(question))
         .route(wire::STATUS_PATH, post(status))
         .route(wire::ORDER_PATH, post(order))
@@ -65,9 +76,9 @@ pub fn start(
         .route_layer(middleware::from_fn_with_state(door.token, guard::admit))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
+        .merge(console::routes())
         .with_state(service)
         .into_make_service();
-    let _inside = runtime.enter();
     door.listener.set_nonblocking(true)?;
     let server = axum_server::from_tcp(door.listener)?.http1_only();
     match door.tls.map(|config| RustlsAcceptor::new(RustlsConfig::from_config(config))) {
@@ -109,12 +120,7 @@ async fn status(State(service): State<Arc<Service>>, Json(()): Json<()>) -> Resp
 }
 
 async fn question(State(service): State<Arc<Service>>, Json(question): Json<Question>) -> Response {
-    let (_turn, service) = (service.query_turns.acquire().await, service.clone());
-    respond(StatusCode::BAD_REQUEST, move || {
-        let answer = service.engine.answer(&question, &*service.is_stopping)?;
-        Ok(([(header::CONTENT_TYPE, wire::ARROW_STREAM)], wire::write_answer(answer)?))
-    })
-    .await
+    in_frames(async move { service.desk.answer(question, wire::write_answer).await }, watch::channel((0, 0)).1)
 }
 
 /// Replies with a line for each report, and then the outcome. The order stops if its caller goes away.
@@ -134,20 +140,26 @@ async fn order(State(service): State<Arc<Service>>, Json(order): Json<Order>) ->
     .into_response()
 }
 
-/// Replies often that it is busy, so that its caller can tell it from a hung worker. It stops if that goes away.
 async fn errand(State(service): State<Arc<Service>>, request: Bytes) -> Response {
     let (advances, advance) = watch::channel((0, 0));
     let work = spawn_blocking(move || {
-        let stop = || advances.is_closed();
-        match service.engine.run_errand(&request, &stop, &mut |advance| _ = advances.send_replace(advance)) {
-            Ok(reply) => Frame::Done(reply),
-            Err(error) => error.downcast().map_or_else(|error| Frame::Failed(format!("{error:#}")), Frame::Unsettled),
-        }
+        service.engine.run_errand(&request, &|| advances.is_closed(), &mut |advance| _ = advances.send_replace(advance))
     });
-    let frames = futures::stream::unfold(Some((work, advance)), async |state| {
+    in_frames(async { work.await.context("this is a bug: a worker failed")? }, advance)
+}
+
+/// Replies often that it is busy, so that its caller can tell it from a hung worker. It stops if that goes away.
+fn in_frames(
+    work: impl Future<Output = Result<Vec<u8>>> + Send + 'static,
+    advance: watch::Receiver<Advance>,
+) -> Response {
+    let frames = futures::stream::unfold(Some((Box::pin(work), advance)), async |state| {
         let (mut work, advance) = state?;
         let (frame, state) = match tokio::time::timeout(BUSY_INTERVAL, &mut work).await {
-            Ok(ended) => (ended.unwrap_or_else(|_| Frame::Failed("this is a bug: a worker failed".to_owned())), None),
+            Ok(Ok(reply)) => (Frame::Done(reply), None),
+            Ok(Err(error)) => {
+                (error.downcast().map_or_else(|error| Frame::Failed(format!("{error:#}")), Frame::Unsettled), None)
+            }
             Err(_) => (Frame::Busy(*advance.clone().borrow()), Some((work, advance))),
         };
         Some((Ok::<_, Infallible>(frame.to_bytes()), state))

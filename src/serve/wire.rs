@@ -5,10 +5,13 @@ use std::io::Read;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::{Field, Schema};
 use serde::{Deserialize, Serialize};
 
 use crate::codec;
 use crate::format::ipc;
+use crate::format::output::Bounds;
 use crate::query::Answer;
 use crate::worker::{Advance, Outcome, Report, Unsettled};
 
@@ -18,8 +21,9 @@ pub const STATUS_PATH: &str = "/v1/status";
 pub const ORDER_PATH: &str = "/v1/order";
 pub const BYTES: &str = "application/octet-stream";
 pub const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
-/// In the schema's metadata, as a JSON list.
+/// In the schema's metadata, as JSON lists.
 const NOTICES_KEY: &str = "rekap.notices";
+const BOUNDED_KEY: &str = "rekap.bounded";
 
 /// One line of the reply to an order.
 #[derive(Serialize, Deserialize)]
@@ -30,7 +34,7 @@ pub enum Message {
     Failed(String),
 }
 
-/// One part of the reply to an errand.
+/// One part of the reply to an errand or a question.
 #[derive(Serialize, Deserialize)]
 pub enum Frame {
     Busy(Advance),
@@ -56,14 +60,33 @@ impl Frame {
     }
 }
 
-pub fn write_answer(Answer { rows, notices }: Answer) -> Result<Vec<u8>> {
-    let metadata = HashMap::from([(NOTICES_KEY.to_owned(), serde_json::to_string(&notices)?)]);
-    let schema = Arc::new(rows.schema().as_ref().clone().with_metadata(metadata));
-    ipc::write(&rows.with_schema(schema)?)
+/// The bounds follow the answer's own columns.
+pub fn write_answer(Answer { rows, bounds, notices, .. }: Answer) -> Result<Vec<u8>> {
+    let (mut fields, mut columns) = (rows.schema_ref().fields().to_vec(), rows.columns().to_vec());
+    let bounded: Vec<_> = bounds.iter().map(|bounds| bounds.column).collect();
+    for Bounds { column, lower, upper } in bounds {
+        for (side, values) in [("lower_bound", lower), ("upper_bound", upper)] {
+            fields.push(Arc::new(Field::new(
+                format!("{side}({})", fields[column].name()),
+                values.data_type().clone(),
+                true,
+            )));
+            columns.push(values);
+        }
+    }
+    let metadata = [(NOTICES_KEY, serde_json::to_string(&notices)?), (BOUNDED_KEY, serde_json::to_string(&bounded)?)];
+    let schema = Schema::new(fields).with_metadata(HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value))));
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    ipc::write(&RecordBatch::try_new_with_options(Arc::new(schema), columns, &options)?)
 }
 
 pub fn read_answer(input: impl Read) -> Result<Answer> {
-    let rows = ipc::read(input)?;
-    let notices = rows.schema_ref().metadata().get(NOTICES_KEY).context("the reply is not a worker's")?;
-    Ok(Answer { notices: serde_json::from_str(notices)?, rows })
+    let mut rows = ipc::read(input)?;
+    let schema = rows.schema();
+    let listed = |key| schema.metadata().get(key).context("the reply is not a worker's");
+    let bounds = Bounds::split_off(&mut rows, serde_json::from_str(listed(BOUNDED_KEY)?)?);
+    let schema_alone = Arc::new(Schema::new(rows.schema_ref().fields().clone()));
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    let rows = RecordBatch::try_new_with_options(schema_alone, rows.columns().to_vec(), &options)?;
+    Ok(Answer { bounds, ..Answer::new(rows, serde_json::from_str(listed(NOTICES_KEY)?)?) })
 }

@@ -16,7 +16,7 @@ use datafusion::physical_expr::expressions::Literal;
 use super::accumulator::{Cells, Recomputed};
 use crate::summary::{Kind, Question, Side};
 
-const DEFAULT_CONFIDENCE: f64 = 0.95;
+pub const DEFAULT_CONFIDENCE: f64 = 0.95;
 const MAX_TOP: f64 = 1000.0;
 
 /// A call's meaning: the summary that folds its first argument, and what is then read from it.
@@ -24,6 +24,8 @@ const MAX_TOP: f64 = 1000.0;
 pub struct Request {
     pub kind: Kind,
     pub question: Question,
+    /// What is wanted of an approximation; `None` if only the exact value will do.
+    pub side: Option<Side>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,9 +37,12 @@ enum Function {
     Quantile,
     Median,
     Top,
+    ApproxCount,
+    ApproxSum,
+    ApproxMean,
 }
 
-const FUNCTIONS: [(Function, &[&str]); 10] = [
+const FUNCTIONS: [(Function, &[&str]); 13] = [
     (Function::Sum, &["sum"]),
     (Function::Mean, &["avg", "mean"]),
     (Function::Variance { of_sample: true, root: false }, &["var", "variance", "var_samp", "var_sample"]),
@@ -48,6 +53,9 @@ const FUNCTIONS: [(Function, &[&str]); 10] = [
     (Function::Quantile, &["approx_quantile", "approx_percentile"]),
     (Function::Median, &["approx_median"]),
     (Function::Top, &["approx_top_k"]),
+    (Function::ApproxCount, &["approx_count"]),
+    (Function::ApproxSum, &["approx_sum"]),
+    (Function::ApproxMean, &["approx_avg"]),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -79,17 +87,27 @@ pub(super) fn functions() -> impl Iterator<Item = Arc<AggregateUDF>> {
 /// The internal name of `wrapper(inner(…))`, if `inner` has bounds.
 pub(super) fn bound_name(wrapper: &str, inner: &str) -> Option<String> {
     let (function, names) = FUNCTIONS.iter().find(|(_, names)| names.contains(&inner))?;
-    matches!(function, Function::Distinct | Function::Quantile | Function::Median)
-        .then(|| format!("{wrapper} of {}", names[0]))
+    (names[0].starts_with("approx_") && *function != Function::Top).then(|| format!("{wrapper} of {}", names[0]))
+}
+
+/// The call that gives a `wrapper` bound at the default confidence, if `call` is an estimate or a bound.
+pub fn bound_of(call: &AggregateFunction, wrapper: &str) -> Option<AggregateFunction> {
+    let name = call.func.name().rsplit(' ').next()?;
+    let mut bound =
+        AggregateFunction { func: super::planner::aggregate_named(&bound_name(wrapper, name)?)?, ..call.clone() };
+    bound.params.args.truncate(if name == "approx_quantile" { 2 } else { 1 });
+    Some(bound)
 }
 
 /// What a planned call asks of its values, or `None` if no summary keeps that. `DISTINCT` is not looked at.
 pub fn request_of(call: &AggregateFunction) -> Result<Option<Request>> {
     let Some(aggregate) = (call.func.inner().as_ref() as &dyn Any).downcast_ref::<Aggregate>() else {
         return Ok(match call.func.name() {
-            "count" if call.params.args.len() == 1 => Some(Request { kind: Kind::Count, question: Question::Count }),
-            "min" => Some(Request { kind: Kind::Min, question: Question::Value }),
-            "max" => Some(Request { kind: Kind::Max, question: Question::Value }),
+            "count" if call.params.args.len() == 1 => {
+                Some(Request { kind: Kind::Count, question: Question::Count, side: None })
+            }
+            "min" => Some(Request { kind: Kind::Min, question: Question::Value, side: None }),
+            "max" => Some(Request { kind: Kind::Max, question: Question::Value, side: None }),
             _ => None,
         });
     };
@@ -106,6 +124,11 @@ pub fn merging(request: Request, input: DataType, output: FieldRef) -> Aggregate
         reads: Reads::Cells { request, input, output },
         signature,
     })
+}
+
+pub fn is_merging(call: &AggregateFunction) -> bool {
+    let aggregate = (call.func.inner().as_ref() as &dyn Any).downcast_ref::<Aggregate>();
+    aggregate.is_some_and(|aggregate| matches!(aggregate.reads, Reads::Cells { .. }))
 }
 
 #[derive(Debug, PartialEq)]
@@ -161,7 +184,9 @@ impl Aggregate {
         };
         let (kind, question) = match function {
             Function::Sum => (Kind::Sum, Question::Value),
-            Function::Mean => (Kind::Sum, Question::Mean),
+            Function::Mean | Function::ApproxMean => (Kind::Sum, Question::Mean),
+            Function::ApproxCount => (Kind::Count, Question::Count),
+            Function::ApproxSum => (Kind::Sum, Question::Total),
             Function::Variance { of_sample, root } => (Kind::Moments, Question::Variance { of_sample, root }),
             Function::Distinct => (Kind::Distinct, Question::Distinct(side)),
             Function::Quantile | Function::Median => (Kind::Quantiles, Question::Quantile(rank, side)),
@@ -172,7 +197,7 @@ impl Aggregate {
                 (Kind::top(k as usize), Question::Top(k as usize))
             }
         };
-        Ok(Request { kind, question })
+        Ok(Request { kind, question, side: self.name.contains("approx_").then_some(side) })
     }
 
     fn cells(&self, call: &AccumulatorArgs) -> Result<Cells> {
@@ -207,8 +232,12 @@ impl AggregateUDFImpl for Aggregate {
             return plan_err!("{} takes {}", self.name, if needed == 1 { "one argument" } else { "two arguments" });
         }
         let input = if given[0].is_null() { DataType::Float64 } else { given[0].clone() };
-        let counts_any_value = matches!(function, Function::Distinct | Function::Top);
-        if !if counts_any_value { Kind::Distinct } else { Kind::Sum }.takes(&input) {
+        let kind = match function {
+            Function::ApproxCount => Kind::Count,
+            Function::Distinct | Function::Top => Kind::Distinct,
+            _ => Kind::Sum,
+        };
+        if !kind.takes(&input) {
             return plan_err!("{} cannot take values of type {input}", self.name);
         }
         Ok([input].into_iter().chain(given[1..].iter().map(|_| DataType::Float64)).collect())
@@ -217,7 +246,7 @@ impl AggregateUDFImpl for Aggregate {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         Ok(match &self.reads {
             Reads::Values(Function::Sum, _) => Kind::sum_type(&arguments[0]),
-            Reads::Values(Function::Distinct, _) => DataType::Int64,
+            Reads::Values(Function::Distinct | Function::ApproxCount, _) => DataType::Int64,
             Reads::Values(Function::Top, _) => Kind::top_type(&arguments[0]),
             Reads::Values(..) => DataType::Float64,
             Reads::Cells { output, .. } => output.data_type().clone(),
@@ -231,7 +260,7 @@ impl AggregateUDFImpl for Aggregate {
     /// What a correlated subquery gives when it finds no rows.
     fn default_value(&self, kind: &DataType) -> Result<ScalarValue> {
         match self.reads {
-            Reads::Values(Function::Distinct, _)
+            Reads::Values(Function::Distinct | Function::ApproxCount, _)
             | Reads::Cells { request: Request { question: Question::Count | Question::Distinct(_), .. }, .. } => {
                 ScalarValue::new_zero(kind)
             }

@@ -10,7 +10,7 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, TableSource};
 
-/// A source as the planner sees it. It cannot be scanned: every use must be matched to summaries.
+/// A source as the planner sees it. It cannot be scanned: every use is replaced by what answers it.
 pub struct SourceTable {
     pub name: String,
     pub schema: SchemaRef,
@@ -46,6 +46,11 @@ impl Aggregation {
         let groups = aggregate.group_expr.iter().map(inline).collect::<Option<_>>()?;
         let calls = aggregate.aggr_expr.iter().map(call).collect::<Option<_>>()?;
         Some(Aggregation { source: rows.source, filters: rows.filters, groups, calls })
+    }
+
+    /// The table and the conditions of a plain `SELECT` on a source.
+    pub fn filters_of(plan: &LogicalPlan) -> Option<(String, Vec<Expr>)> {
+        Rows::of(plan).map(|rows| (rows.source, rows.filters))
     }
 
     /// The expressions of a plain `SELECT` on a source.

@@ -1,8 +1,8 @@
-//! Integer `+`, `-` and `*` that fail on overflow, where DataFusion's wrap around.
+//! Integer `+`, `-` and `*` that fail on overflow, where DataFusion's wrap around; and `||` with a limit.
 
 use std::any::Any;
-use std::sync::Arc;
 
+use datafusion::arrow::compute::kernels::concat_elements::concat_elements_dyn;
 use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, ScalarValue};
@@ -14,6 +14,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::AnalyzerRule;
 
+use super::growth::check_joining;
 use super::harmonise::rewrite_expressions;
 
 #[derive(Debug)]
@@ -41,6 +42,11 @@ fn check(expr: Expr, schema: &DFSchema) -> Expr {
             op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply),
             right,
         }) if integer_type(&left).is_some() && integer_type(&left) == integer_type(&right) => call(op, *left, *right),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::StringConcat, right })
+            if left.get_type(schema).ok() == right.get_type(schema).ok() =>
+        {
+            call(Operator::StringConcat, *left, *right)
+        }
         Expr::Negative(operand) => match integer_type(&operand).and_then(|kind| ScalarValue::new_zero(&kind).ok()) {
             Some(zero) => call(Operator::Minus, lit(zero), *operand),
             None => Expr::Negative(operand),
@@ -72,6 +78,7 @@ impl ScalarUDFImpl for Checked {
         match self.operator {
             Operator::Plus => "checked_add",
             Operator::Minus => "checked_subtract",
+            Operator::StringConcat => "checked_join",
             _ => "checked_multiply",
         }
     }
@@ -85,12 +92,15 @@ impl ScalarUDFImpl for Checked {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let kernel = match self.operator {
-            Operator::Plus => numeric::add,
-            Operator::Minus => numeric::sub,
-            _ => numeric::mul,
-        };
+        if self.operator == Operator::StringConcat {
+            check_joining("||", &call)?;
+        }
         let (left, right) = (call.args[0].to_array(call.number_rows)?, call.args[1].to_array(call.number_rows)?);
-        Ok(ColumnarValue::Array(Arc::new(kernel(&left, &right)?)))
+        Ok(ColumnarValue::Array(match self.operator {
+            Operator::Plus => numeric::add(&left, &right)?,
+            Operator::Minus => numeric::sub(&left, &right)?,
+            Operator::StringConcat => concat_elements_dyn(&left, &right)?,
+            _ => numeric::mul(&left, &right)?,
+        }))
     }
 }

@@ -3,23 +3,31 @@
 mod accumulator;
 mod aggregate;
 mod aggregation;
+mod allowance;
+mod by_rows;
 mod checked;
+mod execution;
+mod growth;
 mod harmonise;
-mod memory;
 mod planner;
 mod row_expr;
+mod scalar;
 pub mod syntax;
 
-pub use aggregate::{Request, merging, request_of};
+pub use aggregate::{DEFAULT_CONFIDENCE, Request, bound_of, is_merging, merging, request_of};
 pub use aggregation::{Aggregation, SourceTable, source_name};
+pub use allowance::{Allowance, give_way, query_thread};
+pub use by_rows::{Judge, by_rows};
 pub use checked::as_operator;
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::DataFusionError;
 use datafusion::logical_expr::Expr;
-pub use memory::QueryMemory;
-pub use planner::{Planner, is_aggregate, is_repeatable};
+pub use execution::{collect, runtime};
+pub use growth::limited;
+pub use planner::{Planner, check_read_only, function_names, is_aggregate, is_repeatable, parameter_types};
 pub use row_expr::{Failure, RowExpr};
+pub use scalar::{sample_row, time_bucket};
 
 use crate::time::Zone;
 
@@ -69,6 +77,6 @@ pub fn message(error: &DataFusionError) -> String {
     message.split("\n\tCandidate functions").next().unwrap_or_default().trim().replace('\n', " ")
 }
 
-fn external(error: anyhow::Error) -> DataFusionError {
+pub fn external(error: anyhow::Error) -> DataFusionError {
     DataFusionError::Execution(format!("{error:#}"))
 }

@@ -4,13 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{TableReference, plan_datafusion_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::{DataFusionError, Result};
-use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults};
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
 use datafusion::logical_expr::{
@@ -28,7 +25,7 @@ use datafusion::sql::sqlparser::ast;
 
 use super::checked::CheckedArithmetic;
 use super::harmonise::Harmonise;
-use super::{QueryMemory, aggregate, syntax, timestamp_type};
+use super::{Allowance, aggregate, collect, growth, runtime, scalar, syntax, timestamp_type};
 use crate::time::{Micros, Zone};
 
 struct Functions {
@@ -56,7 +53,12 @@ static FUNCTIONS: LazyLock<Functions> = LazyLock::new(|| {
         .into_iter()
         .filter(|function| !function.name().starts_with("approx_"));
     Functions {
-        scalar: by_name!(SessionStateDefaults::default_scalar_functions()),
+        scalar: by_name!(
+            SessionStateDefaults::default_scalar_functions()
+                .into_iter()
+                .map(growth::limited)
+                .chain([scalar::time_bucket()])
+        ),
         higher_order: by_name!(SessionStateDefaults::default_higher_order_functions()),
         aggregate: by_name!(exact.chain(aggregate::functions())),
         window: by_name!(SessionStateDefaults::default_window_functions()),
@@ -73,32 +75,50 @@ pub fn is_aggregate(function: &str) -> bool {
     FUNCTIONS.aggregate.contains_key(function)
 }
 
+pub fn function_names() -> Vec<String> {
+    [suggestible(&FUNCTIONS.scalar), suggestible(&FUNCTIONS.aggregate), suggestible(&FUNCTIONS.window)].concat()
+}
+
+pub(super) fn aggregate_named(name: &str) -> Option<Arc<AggregateUDF>> {
+    FUNCTIONS.aggregate.get(name).cloned()
+}
+
+pub fn check_read_only(plan: &LogicalPlan) -> Result<()> {
+    SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false).verify_plan(plan)
+}
+
+/// Of `$1`, `$2` and so on, where the plan shows them.
+pub fn parameter_types(plan: &LogicalPlan, count: usize) -> Result<Vec<Option<DataType>>> {
+    let types = plan.get_parameter_types()?;
+    Ok((1..=count).map(|number| types.get(&format!("${number}")).cloned().flatten()).collect())
+}
+
 /// Plans and runs one statement, in one time zone and at one `now()`.
 pub struct Planner {
     zone: Zone,
     state: SessionState,
-    memory: Arc<QueryMemory>,
+    memory: Arc<Allowance>,
     tables: Vec<(TableReference, Arc<dyn TableSource>)>,
+    /// Names that are resolved before planning, to be offered for a misspelt one.
+    pub other_tables: Vec<String>,
 }
 
 impl Planner {
-    pub fn new(zone: Zone, memory: Arc<QueryMemory>) -> Result<Planner> {
+    pub fn new(zone: Zone, memory: Arc<Allowance>) -> Result<Planner> {
         // With one partition and no spilling, floats and sketches always merge in the same order.
         let mut config = SessionConfig::new().with_target_partitions(1).with_create_default_catalog_and_schema(false);
         let options = config.options_mut();
         options.execution.time_zone = Some(zone.name().to_owned());
         options.execution.skip_partial_aggregation_probe_ratio_threshold = 1.0;
         options.execution.skip_physical_aggregate_schema_check = true;
-        let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-        let runtime = RuntimeEnvBuilder::new().with_memory_pool(memory.clone()).with_disk_manager_builder(no_disk);
         let mut state = SessionStateBuilder::new()
             .with_config(config)
-            .with_runtime_env(runtime.build_arc()?)
+            .with_runtime_env(runtime(memory.clone())?)
             .with_analyzer_rules(Vec::new())
             .with_aggregate_functions(FUNCTIONS.aggregate.get("first_value").cloned().into_iter().collect())
             .build();
         state.mark_start_execution();
-        Ok(Planner { zone, state, memory, tables: Vec::new() })
+        Ok(Planner { zone, state, memory, tables: Vec::new(), other_tables: Vec::new() })
     }
 
     pub fn set_now(&mut self, now: Micros) {
@@ -109,9 +129,8 @@ impl Planner {
         self.tables.push((name, table));
     }
 
-    /// Plans as far as two spellings of one thing become equal: typed, simplified, and with filters
-    /// next to their tables.
-    pub fn plan(&self, mut query: ast::Query) -> Result<LogicalPlan> {
+    /// The plan as it was written, whose parameters may still be open.
+    pub fn translate(&self, mut query: ast::Query) -> Result<LogicalPlan> {
         syntax::desugar(&mut query).map_err(DataFusionError::Plan)?;
         let options = ParserOptions::new()
             .with_parse_float_as_decimal(true)
@@ -119,41 +138,46 @@ impl Planner {
             .with_collect_spans(true);
         let plan =
             SqlToRel::new_with_options(self, options).sql_statement_to_plan(ast::Statement::Query(Box::new(query)))?;
-        SQLOptions::new()
-            .with_allow_ddl(false)
-            .with_allow_dml(false)
-            .with_allow_statements(false)
-            .verify_plan(&plan)?;
+        check_read_only(&plan).map(|()| plan)
+    }
+
+    /// The plan with the types that its answer will have.
+    pub fn analyse(&self, query: ast::Query) -> Result<LogicalPlan> {
         let analyzer = Analyzer::with_rules(vec![
             Arc::new(ResolveGroupingFunction::new()),
             Arc::new(Harmonise),
             Arc::new(TypeCoercion::new()),
             Arc::new(CheckedArithmetic),
         ]);
+        analyzer.execute_and_check(self.translate(query)?, self.options(), |_, _| {})
+    }
+
+    /// Plans as far as two spellings of one thing become equal: typed, simplified, and with filters
+    /// next to their tables.
+    pub fn plan(&self, query: ast::Query) -> Result<LogicalPlan> {
         let normaliser = Optimizer::with_rules(vec![
             Arc::new(SimplifyExpressions::new()),
             Arc::new(ReplaceDistinctWithAggregate::new()),
             Arc::new(PushDownFilter::new()),
         ]);
-        normaliser.optimize(analyzer.execute_and_check(plan, self.options(), |_, _| {})?, &self.state, |_, _| {})
+        let plan = normaliser.optimize(self.analyse(query)?, &self.state, |_, _| {})?;
+        growth::check_constants(&plan).map(|()| plan)
     }
 
-    /// It blocks. Its runtime has one thread, so that a plan's branches always interleave alike.
     pub fn run(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
-        tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
-            let physical = self.state.create_physical_plan(plan).await?;
-            let schema = physical.schema();
-            let batches = datafusion::physical_plan::collect_partitioned(physical, self.state.task_ctx()).await;
-            self.memory.check()?;
-            Ok(concat_batches(&schema, batches?.iter().flatten())?)
-        })
+        collect(self.state.create_physical_plan(plan), self.state.task_ctx(), &self.memory)
     }
 }
 
 impl ContextProvider for Planner {
     fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>> {
         self.tables.iter().find(|(known, _)| *known == name).map(|(_, table)| table.clone()).ok_or_else(|| {
-            let known: Vec<_> = self.tables.iter().map(|(known, _)| known.to_string()).collect();
+            let known: Vec<_> = self
+                .tables
+                .iter()
+                .map(|(known, _)| known.to_string())
+                .chain(self.other_tables.iter().cloned())
+                .collect();
             plan_datafusion_err!("there is no table {name}; the tables are {}", known.join(", "))
         })
     }

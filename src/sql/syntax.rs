@@ -1,17 +1,17 @@
 //! Parsing SQL, and what is settled on its syntax before it is planned.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use datafusion::sql::sqlparser::ast::{
-    CastKind, DataType, DuplicateTreatment, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident,
-    ObjectName, Query, SelectItem, SetExpr, Spanned, Statement, TableFactor, TimezoneInfo, Value, Visit, VisitMut,
-    Visitor, VisitorMut,
+    BinaryOperator, CastKind, DataType, DuplicateTreatment, Expr, Function, FunctionArg, FunctionArgExpr,
+    FunctionArguments, Ident, ObjectName, Query, SelectItem, SetExpr, Spanned, Statement, TableFactor, TimezoneInfo,
+    Value, Visit, VisitMut, Visitor, VisitorMut,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Span, Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, Tokenizer};
 
 use crate::time::{self, TimeParser, Zone};
 
@@ -45,16 +45,61 @@ pub fn parser(sql: &str) -> Result<Parser<'static>, ParserError> {
     Ok(Parser::new(&GenericDialect).with_tokens_with_locations(tokens))
 }
 
-/// Parses one `SELECT`. Nothing else gets further, so no statement can write or reach a file.
-pub fn parse_query(sql: &str) -> Result<Query> {
-    let statements = parser(sql).and_then(|mut parser| parser.parse_statements());
-    let mut statements =
-        statements.map_err(|error| anyhow!("{}", error.to_string().replace("sql parser error: ", "")))?;
+fn explain(error: ParserError) -> anyhow::Error {
+    anyhow!("{}", error.to_string().replace("sql parser error: ", ""))
+}
+
+pub fn parse_statement(sql: &str) -> Result<Statement> {
+    let mut statements = parser(sql).and_then(|mut parser| parser.parse_statements()).map_err(explain)?;
     ensure!(statements.len() == 1, "give one SELECT at a time, not {}", statements.len());
-    match statements.remove(0) {
-        Statement::Query(query) => Ok(*query),
+    Ok(statements.remove(0))
+}
+
+/// Parses one `SELECT`, and says whether it is to be explained. Nothing else gets further, so no statement can
+/// write or reach a file.
+pub fn parse_question(sql: &str) -> Result<(Query, bool)> {
+    let (statement, is_explained) = match parse_statement(sql)? {
+        Statement::Explain { statement, .. } => (*statement, true),
+        statement => (statement, false),
+    };
+    match statement {
+        Statement::Query(query) => Ok((*query, is_explained)),
         _ => bail!("only SELECT can be asked; summaries are defined in the pipeline file"),
     }
+}
+
+pub fn parse_query(sql: &str) -> Result<Query> {
+    let (query, is_explained) = parse_question(sql)?;
+    ensure!(!is_explained, "give a SELECT, without EXPLAIN");
+    Ok(query)
+}
+
+/// Each token of `sql`, with where it lies.
+pub fn tokens(sql: &str) -> Result<Vec<(Token, Range<usize>)>> {
+    ensure!(sql.len() <= MAX_SQL_BYTES, "the SQL has {} bytes, and at most {MAX_SQL_BYTES} are allowed", sql.len());
+    let tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location()?;
+    let (mut rest, mut here) = (sql.chars(), Location::new(1, 1));
+    let mut offset_of = |location: Location| {
+        while here < location
+            && let Some(next) = rest.next()
+        {
+            here =
+                if next == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) };
+        }
+        sql.len() - rest.as_str().len()
+    };
+    Ok(tokens.into_iter().map(|token| (token.token, offset_of(token.span.start)..offset_of(token.span.end))).collect())
+}
+
+/// The statements of a script, each with its offset, and without the comments before it.
+pub fn split(sql: &str) -> Result<Vec<(usize, &str)>> {
+    let mut tokens = tokens(sql)?;
+    tokens.retain(|(token, _)| !matches!(token, Token::Whitespace(_) | Token::Char('\u{feff}')));
+    let text = |statement: &[(Token, Range<usize>)]| {
+        let (start, end) = (statement.first()?.1.start, statement.last()?.1.end);
+        Some((start, &sql[start..end]))
+    };
+    Ok(tokens.split(|(token, _)| *token == Token::SemiColon).filter_map(text).collect())
 }
 
 /// An unquoted name is the same in any letter case.
@@ -62,7 +107,7 @@ pub fn name(identifier: &Ident) -> String {
     if identifier.quote_style.is_some() { identifier.value.clone() } else { identifier.value.to_ascii_lowercase() }
 }
 
-fn last_name(path: &ObjectName) -> String {
+pub fn last_name(path: &ObjectName) -> String {
     path.0.last().and_then(|part| part.as_ident()).map(name).unwrap_or_default()
 }
 
@@ -72,11 +117,18 @@ fn function_name(function: &Function) -> String {
 
 /// Every walk goes through these two, because each further kind of visitor is compiled for all of SQL.
 struct Reader<'a>(&'a mut dyn FnMut(Node));
-struct Rewriter(Result<(), String>);
+struct Rewriter<'a> {
+    result: Result<(), String>,
+    /// With it, tables are all that is rewritten.
+    tables: Option<RewriteTable<'a>>,
+}
+
+type RewriteTable<'a> = &'a mut dyn FnMut(&mut TableFactor) -> Result<()>;
 
 enum Node<'a> {
     Table(&'a ObjectName),
     Function(&'a Function),
+    Query(&'a Query),
 }
 
 impl Visitor for Reader<'_> {
@@ -84,6 +136,11 @@ impl Visitor for Reader<'_> {
 
     fn pre_visit_relation(&mut self, table: &ObjectName) -> ControlFlow<()> {
         (self.0)(Node::Table(table));
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
+        (self.0)(Node::Query(query));
         ControlFlow::Continue(())
     }
 
@@ -102,6 +159,20 @@ pub fn table_names(query: &Query) -> Vec<String> {
         &mut Reader(&mut |node| {
             if let Node::Table(table) = node {
                 names.push(last_name(table));
+            }
+        }),
+    );
+    names
+}
+
+/// The names of its `WITH` queries.
+pub fn defined_tables(query: &Query) -> Vec<String> {
+    let mut names = Vec::new();
+    let _ = Visit::visit(
+        query,
+        &mut Reader(&mut |node| {
+            if let Node::Query(Query { with: Some(with), .. }) = node {
+                names.extend(with.cte_tables.iter().map(|table| name(&table.alias.name)));
             }
         }),
     );
@@ -145,12 +216,18 @@ pub fn cast(expr: Expr, data_type: DataType) -> Expr {
 }
 
 pub(super) fn desugar(query: &mut Query) -> Result<(), String> {
-    let mut rewriter = Rewriter(Ok(()));
+    let mut rewriter = Rewriter { result: Ok(()), tables: None };
     let _ = VisitMut::visit(query, &mut rewriter);
-    rewriter.0
+    rewriter.result
 }
 
-impl VisitorMut for Rewriter {
+pub fn rewrite_tables(query: &mut Query, rewrite: RewriteTable) -> Result<()> {
+    let mut rewriter = Rewriter { result: Ok(()), tables: Some(rewrite) };
+    let _ = VisitMut::visit(query, &mut rewriter);
+    rewriter.result.map_err(anyhow::Error::msg)
+}
+
+impl VisitorMut for Rewriter<'_> {
     type Break = ();
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<()> {
@@ -159,13 +236,18 @@ impl VisitorMut for Rewriter {
         | TableFactor::Table { version: Some(_), .. }
         | TableFactor::Derived { sample: Some(_), .. } = table
         {
-            self.0 = Err("TABLESAMPLE and versions of a table are not supported".to_owned());
+            self.result = Err("TABLESAMPLE and versions of a table are not supported".to_owned());
+        } else if let Some(Err(error)) = self.tables.as_mut().map(|rewrite| rewrite(table)) {
+            self.result = Err(error.to_string());
+        } else if let (TableFactor::Table { name, args: Some(_), .. }, None) = (table, &self.tables) {
+            self.result = Err(format!("{name} takes no arguments; a summary does, as in by_city('1 hour')"));
         }
         ControlFlow::Continue(())
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
         match expr {
+            _ if self.tables.is_some() => {}
             Expr::AtTimeZone { timestamp, time_zone } => {
                 if let Some(instant) = local_literal_in_zone(timestamp, time_zone) {
                     **timestamp = cast(
@@ -177,7 +259,22 @@ impl VisitorMut for Rewriter {
             Expr::Function(function) if ["lower_bound", "upper_bound"].contains(&function_name(function).as_str()) => {
                 match bound_call(function) {
                     Some(call) => *function = call,
-                    None => self.0 = Err(bound_usage(function)),
+                    None => self.result = Err(bound_usage(function)),
+                }
+            }
+            Expr::Function(function) if function_name(function) == "approx_count" => {
+                if let FunctionArguments::List(list) = &mut function.args
+                    && let [FunctionArg::Unnamed(star @ FunctionArgExpr::Wildcard)] = &mut list.args[..]
+                {
+                    *star = FunctionArgExpr::Expr(Expr::value(Value::Number("1".to_owned(), false)));
+                }
+            }
+            // The parser takes all that follows for the right-hand side.
+            Expr::IsDistinctFrom(_, right) | Expr::IsNotDistinctFrom(_, right) => {
+                if matches!(**right, Expr::BinaryOp { op: BinaryOperator::And | BinaryOperator::Or, .. }) {
+                    self.result =
+                        Err("before AND or OR, put IS DISTINCT FROM in brackets: (a IS DISTINCT FROM b) AND …"
+                            .to_owned());
                 }
             }
             // Other numbers are planned as decimals, so that they are exact.
@@ -236,6 +333,6 @@ fn bound_call(bound: &Function) -> Option<Function> {
 fn bound_usage(bound: &Function) -> String {
     let name = function_name(bound);
     format!(
-        "{name} wraps a call of approx_distinct or approx_quantile, as in {name}(approx_distinct(x), 0.99); approx_top_k lists its own bounds"
+        "{name} wraps a call of an approx_ function, as in {name}(approx_distinct(x), 0.99); approx_top_k lists its own bounds"
     )
 }

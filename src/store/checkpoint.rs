@@ -58,7 +58,7 @@ impl Entries {
         self.keys.iter().zip(self.values.iter())
     }
 
-    pub(super) fn within(&self, keys: &Range<Vec<u8>>) -> impl Iterator<Item = (&[u8], &[u8])> {
+    pub fn within(&self, keys: &Range<Vec<u8>>) -> impl Iterator<Item = (&[u8], &[u8])> {
         let count_below = |key: &[u8]| {
             let (mut low, mut high) = (0, self.keys.len());
             while low < high {

@@ -82,11 +82,7 @@ impl Summary for Distinct {
 
     fn answer(&self, cells: &[Registers], question: Question) -> Result<ArrayRef> {
         let Question::Distinct(side) = question else { return question.unanswerable() };
-        let deviations = match side {
-            Side::Estimate => 0.0,
-            Side::Lower(confidence) => normal_deviations(confidence),
-            Side::Upper(confidence) => -normal_deviations(confidence),
-        };
+        let deviations = -side.deviations();
         Ok(counts(cells.iter().map(Registers::estimate).map(|estimate| {
             let bound = estimate / (1.0 + deviations * STANDARD_ERROR);
             match side {
@@ -105,13 +101,6 @@ impl Summary for Distinct {
             Registers::Merged(union) => size_of::<HllUnion>() + union.estimated_size(),
         }
     }
-}
-
-/// How many standard deviations either side of a normal mean hold `confidence` of it, to within
-/// 0.00045 (Abramowitz and Stegun, 26.2.23).
-fn normal_deviations(confidence: f64) -> f64 {
-    let t = (-2.0 * ((1.0 - confidence) / 2.0).ln()).sqrt();
-    t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
 }
 
 /// Removes from a DataSketches image what depends on when the sketch was last loaded, so that the

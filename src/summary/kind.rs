@@ -9,9 +9,10 @@ use super::distinct::Distinct;
 use super::extreme::{NumberExtreme, TextExtreme};
 use super::moments::Moments;
 use super::quantile::Quantiles;
+use super::sample::Sampler;
 use super::sum::{ExactSum, FloatSum};
 use super::top_k::TopK;
-use super::{Column, Question, column, values};
+use super::{Column, Question, column, sum, values};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -23,6 +24,7 @@ pub enum Kind {
     Distinct,
     Quantiles,
     TopK { counters: usize },
+    Sample(Sampler),
 }
 
 impl Kind {
@@ -34,6 +36,7 @@ impl Kind {
     pub fn takes(self, input: &DataType) -> bool {
         match self {
             Kind::Count => true,
+            Kind::Sample(_) => *input == DataType::Binary,
             Kind::Sum | Kind::Moments | Kind::Quantiles => input.is_numeric() && values::is_plain(input),
             Kind::Min | Kind::Max | Kind::Distinct | Kind::TopK { .. } => values::is_plain(input),
         }
@@ -46,6 +49,17 @@ impl Kind {
             (Kind::TopK { counters }, Question::Top(k)) => k <= counters,
             _ => self == wanted,
         }
+    }
+
+    /// Whether its cells can take kilobytes.
+    pub fn is_large(self) -> bool {
+        *self.stored_bytes().end() > 1000
+    }
+
+    /// Whether two saved cells can have come from the same values.
+    pub fn agrees(self, stored: &[u8], rebuilt: &[u8]) -> bool {
+        let without_floor = stored.strip_suffix(&sum::UNKNOWN_FLOOR).filter(|_| self == Kind::Sum);
+        stored == rebuilt || without_floor.is_some_and(|total| rebuilt.starts_with(total))
     }
 
     /// An empty column for values of `input`, which this kind must take.
@@ -61,6 +75,7 @@ impl Kind {
             Kind::Distinct => column::of(Distinct),
             Kind::Quantiles => column::of(Quantiles),
             Kind::TopK { counters } => column::of(TopK { input, counters }),
+            Kind::Sample(sampler) => column::of(sampler),
         }
     }
 
@@ -73,6 +88,7 @@ impl Kind {
             Kind::Distinct => 15..=4_140,
             Kind::Quantiles => 11..=3_000,
             Kind::TopK { counters } => 16..=counters as u64 * 32,
+            Kind::Sample(sampler) => 80..=sampler.size as u64 * 70,
         }
     }
 }

@@ -3,10 +3,13 @@
 mod column;
 mod count;
 mod distinct;
+pub mod estimate;
 mod extreme;
+mod keys;
 mod kind;
 mod moments;
 mod quantile;
+pub mod sample;
 mod sum;
 mod top_k;
 pub mod values;
@@ -14,6 +17,7 @@ pub mod values;
 use anyhow::Result;
 pub use column::{Column, NO_CELL};
 use datafusion::arrow::array::{Array, ArrayRef};
+pub use keys::{decode_keys, encode_keys};
 pub use kind::Kind;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -51,6 +55,10 @@ pub enum Question {
     /// The summary's own value: a sum's total, or a minimum.
     Value,
     Count,
+    /// A sum as a float.
+    Total,
+    /// Zero, or a number below it that no summed value is less than.
+    Floor,
     Mean,
     Variance {
         of_sample: bool,
@@ -67,6 +75,30 @@ pub enum Side {
     Estimate,
     Lower(f64),
     Upper(f64),
+}
+
+impl Side {
+    /// How many standard deviations above a normal mean it lies.
+    pub fn deviations(self) -> f64 {
+        // Abramowitz and Stegun, 26.2.23, which is right to within 0.00045.
+        let either_side = |confidence: f64| {
+            let t = (-2.0 * ((1.0 - confidence) / 2.0).ln()).sqrt();
+            t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
+        };
+        match self {
+            Side::Estimate => 0.0,
+            Side::Lower(confidence) => -either_side(confidence),
+            Side::Upper(confidence) => either_side(confidence),
+        }
+    }
+
+    pub fn pick<T>(self, lower: T, estimate: T, upper: T) -> T {
+        match self {
+            Side::Lower(_) => lower,
+            Side::Estimate => estimate,
+            Side::Upper(_) => upper,
+        }
+    }
 }
 
 impl Question {

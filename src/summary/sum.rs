@@ -31,8 +31,32 @@ pub struct ExactSum {
 #[derive(Default, Serialize, Deserialize)]
 pub struct ExactTotal {
     low: i128,
-    carries: i64,
+    carries: i32,
     count: u64,
+    floor: Floor,
+}
+
+/// The least value, rounded down, if that is negative. It bounds the sum of any part of a cell's values.
+#[derive(Default, Clone, Copy, Serialize, Deserialize)]
+struct Floor(u32);
+
+/// How the saved cell ends if its first values came before floors were kept: with minus infinity.
+pub const UNKNOWN_FLOOR: [u8; 5] = [252, 0, 0, 128, 127];
+
+impl Floor {
+    #[inline]
+    fn lower_to(&mut self, negative: f64) {
+        // The bits of positive floats rise as the floats do, and take one byte when they are zero.
+        self.0 = self.0.max((-negative as f32).next_up().to_bits());
+    }
+
+    fn merge(&mut self, other: Floor) {
+        self.0 = self.0.max(other.0);
+    }
+
+    fn value(self) -> f64 {
+        -f64::from(f32::from_bits(self.0))
+    }
 }
 
 impl ExactTotal {
@@ -41,7 +65,7 @@ impl ExactTotal {
         let (low, wrapped) = self.low.overflowing_add(value);
         self.low = low;
         if wrapped {
-            self.carries += value.signum() as i64;
+            self.carries += value.signum() as i32;
         }
     }
 }
@@ -58,9 +82,13 @@ impl Summary for ExactSum {
     fn update(&self, cell: &mut ExactTotal, value: i128) {
         cell.add(value);
         cell.count += 1;
+        if value < 0 {
+            cell.floor.lower_to(i64::try_from(value).map_or_else(|_| value as f64, |small| small as f64));
+        }
     }
 
     fn merge(&self, cell: &mut ExactTotal, other: ExactTotal) {
+        cell.floor.merge(other.floor);
         cell.add(other.low);
         cell.carries += other.carries;
         cell.count += other.count;
@@ -72,13 +100,16 @@ impl Summary for ExactSum {
             DataType::Decimal128(digits, scale) => (scale, 10u128.pow(digits.into())),
             _ => (0, 1 << 63),
         };
+        let unit: f64 = format!("1e{scale}").parse()?;
+        let total_over = |cell: &ExactTotal, divisor: f64| {
+            (cell.count > 0)
+                .then(|| (cell.low as f64 + f64::from(cell.carries) * (u128::MAX as f64)) / (unit * divisor))
+        };
         match question {
             Question::Count => Ok(counts(cells.iter().map(|cell| cell.count))),
-            Question::Mean => {
-                let unit: f64 = format!("1e{scale}").parse()?;
-                let total = |cell: &ExactTotal| cell.low as f64 + cell.carries as f64 * (u128::MAX as f64);
-                Ok(floats(cells.iter().map(|cell| (cell.count > 0).then(|| total(cell) / (unit * cell.count as f64)))))
-            }
+            Question::Total => Ok(floats(cells.iter().map(|cell| total_over(cell, 1.0)))),
+            Question::Mean => Ok(floats(cells.iter().map(|cell| total_over(cell, cell.count as f64)))),
+            Question::Floor => Ok(floats(cells.iter().map(|cell| Some(cell.floor.value() / unit)))),
             _ if cells.iter().any(|cell| cell.carries != 0 || cell.low.unsigned_abs() >= limit) => {
                 bail!("overflow: a sum does not fit in {output}; sum the values as DOUBLE instead")
             }
@@ -95,6 +126,7 @@ pub struct FloatTotal {
     sum: f64,
     error: f64,
     count: u64,
+    floor: Floor,
 }
 
 impl FloatTotal {
@@ -123,9 +155,13 @@ impl Summary for FloatSum {
     fn update(&self, cell: &mut FloatTotal, value: f64) {
         cell.add(value);
         cell.count += 1;
+        if value < 0.0 {
+            cell.floor.lower_to(value);
+        }
     }
 
     fn merge(&self, cell: &mut FloatTotal, other: FloatTotal) {
+        cell.floor.merge(other.floor);
         cell.add(other.sum);
         cell.error += other.error;
         cell.count += other.count;
@@ -135,6 +171,7 @@ impl Summary for FloatSum {
         Ok(match question {
             Question::Count => counts(cells.iter().map(|cell| cell.count)),
             Question::Mean => floats(cells.iter().map(|cell| Some(cell.total()? / cell.count as f64))),
+            Question::Floor => floats(cells.iter().map(|cell| Some(cell.floor.value()))),
             _ => floats(cells.iter().map(FloatTotal::total)),
         })
     }

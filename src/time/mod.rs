@@ -20,6 +20,8 @@ pub const MINUTE: Micros = 60 * SECOND;
 pub const HOUR: Micros = 60 * MINUTE;
 pub const DAY: Micros = 24 * HOUR;
 
+/// Widening it to take in other times gives exactly those.
+pub const NEVER: Range<Micros> = Range { start: Micros::MAX, end: Micros::MIN };
 /// The years 1700 to 2199. SQL's time functions count nanoseconds, and break soon beyond these.
 pub const EVENT_TIMES: Range<Micros> = -8_520_336_000 * SECOND..7_258_118_400 * SECOND;
 

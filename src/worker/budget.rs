@@ -17,7 +17,12 @@ impl Budget {
     }
 
     pub fn queries(self) -> usize {
-        self.0 / 4
+        self.0 / 16 * 3
+    }
+
+    /// What queries have made of stored buckets.
+    pub fn query_cache(self) -> usize {
+        self.0 / 16
     }
 
     /// Cells, and the copy that a checkpoint makes of them. The eighth that remains is for the

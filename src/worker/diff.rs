@@ -13,8 +13,8 @@ use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, Ident, Query, Select
 use super::errand::Everywhere;
 use crate::format::output::texts;
 use crate::pipeline::Summary;
-use crate::query::Answer;
-use crate::sql::syntax;
+use crate::query::{Answer, Options};
+use crate::sql::{Allowance, syntax};
 use crate::summary::{Kind, Question, values};
 use crate::time::{self, Micros};
 
@@ -26,8 +26,8 @@ struct Difference {
     cells: [Option<String>; 6],
 }
 
-pub(super) fn diff(all: &Everywhere, branch: &str, sql: Option<&str>) -> Result<Answer> {
-    let ask = |query: Query, branch| all.query(&query.to_string(), branch);
+pub(super) fn diff(all: &Everywhere, branch: &str, sql: Option<&str>, allowance: &Allowance) -> Result<Answer> {
+    let ask = |query: Query, branch| all.query(&query.to_string(), Options::without_log(branch), allowance.afresh());
     let (live, trial) = (all.tasks.builds.view(None)?, all.tasks.builds.view(Some(branch))?);
     let (mut differences, mut notices) = (Vec::new(), Vec::new());
     let mut compare = |name: &str, queries: [Query; 2], notices: &mut Vec<String>| -> Result<()> {
@@ -49,6 +49,9 @@ pub(super) fn diff(all: &Everywhere, branch: &str, sql: Option<&str>) -> Result<
         match live.pipeline.summaries.iter().find(|old| old.name == new.name) {
             _ if live.edition.builds.values().any(|live| *live == build) => {}
             None => notices.push(format!("{} is only in the branch", new.name)),
+            Some(old) if old.query.is_none() || new.query.is_none() => {
+                notices.push(format!("{} is a sample, and is not compared", new.name))
+            }
             Some(old) => {
                 let from = all.held_from(build)?.max(all.held_from(live.edition.builds[&old.name])?);
                 if from > Micros::MIN {
@@ -87,12 +90,8 @@ pub(super) fn diff(all: &Everywhere, branch: &str, sql: Option<&str>) -> Result<
             as ArrayRef
     };
     let names = ["summary", "group", "column", "live", "branch", "difference"];
-    Ok(Answer {
-        rows: RecordBatch::try_from_iter_with_nullable(
-            names.into_iter().enumerate().map(|(at, name)| (name, column(at), true)),
-        )?,
-        notices,
-    })
+    let columns = names.into_iter().enumerate().map(|(at, name)| (name, column(at), true));
+    Ok(Answer::new(RecordBatch::try_from_iter_with_nullable(columns)?, notices))
 }
 
 /// The summary's own `SELECT`, over the times `from` on.

@@ -15,7 +15,8 @@ use super::pause::Pauses;
 use super::{Budget, Stop, Tasks};
 use crate::log::Log;
 use crate::operator::Tally;
-use crate::sql::QueryMemory;
+use crate::query::Cache;
+use crate::sql::Allowance;
 use crate::store::{Catalog, Command, Store};
 
 const IDLE_PAUSE: Duration = Duration::from_millis(2);
@@ -28,12 +29,13 @@ pub struct Settings {
     pub threads: usize,
     pub budget: Budget,
     pub checkpoint_interval: Duration,
+    pub query_timeout: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Settings {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        Settings { threads, budget: Budget::DEFAULT, checkpoint_interval: Duration::from_secs(30) }
+        let (threads, checkpoint_interval) = (*super::parallel::CORES, Duration::from_secs(30));
+        Settings { threads, budget: Budget::DEFAULT, checkpoint_interval, query_timeout: Duration::MAX }
     }
 }
 
@@ -45,7 +47,8 @@ pub struct Engine {
     /// Without one, this process has every partition.
     pub cluster: Option<Arc<Cluster>>,
     /// Shared by all queries.
-    pub query_memory: Arc<QueryMemory>,
+    pub query_memory: Arc<Allowance>,
+    pub(super) query_cache: Cache,
     live: Mutex<Arc<Tasks>>,
     pub(super) pauses: Pauses,
     /// Held while live tasks are opened, closed or replaced.
@@ -73,7 +76,8 @@ impl Engine {
         Ok(Engine {
             live: Mutex::new(Arc::new(Tasks::stored(store.clone(), cluster.clone())?)),
             metrics: Metrics::new()?,
-            query_memory: QueryMemory::new(settings.budget.queries()),
+            query_memory: Allowance::new(if store.is_writable() { settings.budget.queries() } else { usize::MAX }),
+            query_cache: Cache::new(if store.is_writable() { settings.budget.query_cache() } else { 0 }),
             pauses: Pauses::default(),
             changing: Mutex::default(),
             ordered: Mutex::default(),

@@ -340,6 +340,7 @@ impl Engine {
         }
         run_one_of!(
             facts::Partials,
+            facts::Spans,
             facts::Rejects,
             facts::Progresses,
             status::Look,

@@ -1,38 +1,94 @@
 //! What queries and orders need to know of each partition.
 
-use anyhow::{Result, ensure};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::errand::{Call, Errand, Everywhere, Unsettled, in_order};
+use super::parallel::in_parallel;
+use super::slot::Slot;
+use crate::log::{Log, Place, Topic};
 use crate::operator::{Progress, Reject};
-use crate::query::{self, Builds, CellSource, Partial, Reading, Recipe, Status, Uncovered};
-use crate::sql::QueryMemory;
+use crate::query::{Builds, CellSource, Draw, Partial, Reading, Recipe, Shelves, Span, Status};
+use crate::sql::{Allowance, query_thread};
 use crate::store::BuildId;
 use crate::time::Micros;
 
+type ByPartition = Vec<(i32, Partial)>;
+
 #[derive(Serialize, Deserialize)]
-pub(super) struct Partials(Recipe);
+pub(super) enum Partials {
+    Merged(Recipe),
+    Drawn(Draw),
+}
 
 impl Errand for Partials {
     const NAME: &str = "partials";
-    type Reply = Vec<(i32, Result<Partial, Uncovered>)>;
+    type Reply = ByPartition;
 
-    fn run(&self, call: Call) -> Result<Self::Reply> {
-        let memory = call.engine.query_memory.share();
-        self.0.follow(&call.tasks.builds, |reading| partials(&call, reading, &memory))
+    fn run(&self, call: Call) -> Result<ByPartition> {
+        let (is_cancelled, builds) = (Arc::new(AtomicBool::new(false)), &call.tasks.builds);
+        let (engine, tasks, places) = (call.engine, call.tasks, call.places);
+        let allowance = engine.allowance(&is_cancelled);
+        std::thread::scope(|scope| {
+            let (done, outcome) = std::sync::mpsc::channel();
+            let (thread, work) = query_thread(move || {
+                let call = Call { engine, tasks, places, stop: &|| false, advance: &mut drop };
+                done.send(match self {
+                    Partials::Merged(recipe) => {
+                        recipe.follow(builds, |reading| call.partials(&allowance, |own| own.partial(reading)))
+                    }
+                    Partials::Drawn(draw) => call.partials(&allowance, |own| own.draw(draw, builds)),
+                })
+                .is_ok()
+            });
+            thread.spawn_scoped(scope, work)?;
+            loop {
+                match outcome.recv_timeout(Duration::from_millis(100)) {
+                    Err(std::sync::mpsc::RecvTimeoutError::Timeout) => is_cancelled.store((call.stop)(), Relaxed),
+                    outcome => return outcome?,
+                }
+            }
+        })
     }
 }
 
-fn partials(call: &Call, reading: &Reading, memory: &QueryMemory) -> Result<<Partials as Errand>::Reply> {
-    let tasks = call.tasks;
-    let partial = |place: &crate::log::Place| {
-        let partial = tasks.read(place, |slot| {
-            ensure!(!slot.is_in_arrears(), Unsettled(format!("{}/{} is catching up", place.0, place.1)));
-            query::partial(slot, &tasks.store, reading, memory)
-        });
-        Ok((place.1, partial?))
-    };
-    query::in_parallel(call.places, partial).into_iter().collect()
+fn check_arrears(slot: &Slot) -> Result<()> {
+    ensure!(!slot.is_in_arrears(), Unsettled(format!("{}/{} is catching up", slot.place.0, slot.place.1)));
+    Ok(())
+}
+
+impl Call<'_> {
+    fn partials(&self, allowance: &Allowance, read: impl Fn(Shelves) -> Result<Partial> + Sync) -> Result<ByPartition> {
+        let (tasks, cache) = (self.tasks, &self.engine.query_cache);
+        let partial = |place: &Place| {
+            let partial = tasks.read(place, |slot| {
+                check_arrears(slot)?;
+                read(Shelves { task: slot, store: &tasks.store, cache, allowance })
+            });
+            Ok((place.1, partial?))
+        };
+        in_parallel(self.places, partial).into_iter().collect()
+    }
+}
+
+/// Of an index, for some times.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Spans(BuildId, Range<Micros>);
+
+impl Errand for Spans {
+    const NAME: &str = "spans";
+    type Reply = Vec<(i32, Span)>;
+
+    fn run(&self, call: Call) -> Result<Self::Reply> {
+        call.each(|slot| {
+            check_arrears(slot).and_then(|()| Span::of(&slot.lock(), self.0, vec![self.1.clone()], &call.tasks.store))
+        })
+    }
 }
 
 /// Of an index.
@@ -67,6 +123,22 @@ impl Everywhere<'_> {
         &self.tasks.builds.catalog.builds[&build].topic
     }
 
+    /// `read` does for this process's own partitions what `errand` has others do.
+    fn gather(
+        &self,
+        build: BuildId,
+        errand: &Partials,
+        allowance: &Allowance,
+        read: impl Fn(Shelves) -> Result<Partial> + Sync,
+    ) -> Result<Vec<Partial>> {
+        let (bytes_of, mut own_bytes) =
+            (|own: &ByPartition| own.iter().map(|(_, partial)| partial.bytes()).sum::<usize>(), 0);
+        let here = |call: Call| call.partials(allowance, read).inspect(|own| own_bytes = bytes_of(own));
+        let replies = self.ask_with(self.tasks.places(self.topic_of(build))?, errand, &mut drop, here)?;
+        allowance.take(replies.iter().map(bytes_of).sum::<usize>() - own_bytes)?;
+        Ok(in_order(replies))
+    }
+
     /// By partition.
     pub fn progress_of(&self, build: BuildId) -> Result<Vec<Progress>> {
         self.ask_each(self.topic_of(build), &Progresses(build))
@@ -85,18 +157,28 @@ impl CellSource for Everywhere<'_> {
         &self.tasks.builds
     }
 
-    fn partials(
-        &self,
-        reading: &Reading,
-        recipe: Recipe,
-        memory: &QueryMemory,
-    ) -> Result<Vec<Result<Partial, Uncovered>>> {
-        let places = self.tasks.places(self.topic_of(reading.build))?;
-        let mut own_bytes = 0;
-        let here = |call: Call| partials(&call, reading, memory).inspect(|own| own_bytes = bytes_of(own));
-        let replies = self.ask_with(places, &Partials(recipe), &mut drop, here)?;
-        memory.take(replies.iter().map(|reply| bytes_of(reply)).sum::<usize>() - own_bytes)?;
-        Ok(in_order(replies))
+    fn partials(&self, reading: &Reading, recipe: Recipe, allowance: &Allowance) -> Result<Vec<Partial>> {
+        self.gather(reading.build, &Partials::Merged(recipe), allowance, |own| own.partial(reading))
+    }
+
+    fn draws(&self, mut draw: Draw, allowance: &Allowance) -> Result<Vec<Partial>> {
+        draw.most_rows /= self.tasks.places(self.topic_of(draw.build))?.len().max(1);
+        self.gather(draw.build, &Partials::Drawn(draw.clone()), allowance, |own| own.draw(&draw, &self.tasks.builds))
+    }
+
+    fn spans(&self, index: BuildId, times: Range<Micros>) -> Result<Vec<Span>> {
+        self.ask_each(self.topic_of(index), &Spans(index, times))
+    }
+
+    fn log(&self) -> Arc<dyn Log> {
+        self.engine.log.clone()
+    }
+
+    fn describe(&self, topic: &str) -> Result<Topic> {
+        match self.tasks.log_error() {
+            Some(error) => bail!(error),
+            None => self.engine.log.existing(topic),
+        }
     }
 
     fn rejects(&self, index: BuildId) -> Result<Vec<Vec<Reject>>> {
@@ -111,9 +193,4 @@ impl CellSource for Everywhere<'_> {
         let is_dropped = self.tasks.all().iter().any(|slot| !slot.lease.is_valid());
         self.tasks.log_error().or(is_dropped.then(|| "this worker has lost touch with its consumer group".to_owned()))
     }
-}
-
-fn bytes_of(partials: &[(i32, Result<Partial, Uncovered>)]) -> usize {
-    let columns = partials.iter().flat_map(|(_, partial)| partial).flat_map(|partial| partial.rows.columns());
-    columns.map(|column| column.to_data().get_slice_memory_size().unwrap_or(0)).sum()
 }

@@ -14,8 +14,7 @@ impl Engine {
         let tasks = self.tasks();
         let (builds, catalog) = (&tasks.builds, &tasks.builds.catalog);
         let edition = catalog.edition(branch)?;
-        let joinable =
-            edition.builds.iter().filter(|(_, build)| builds.can_join(**build) && !edition.joined.contains(build));
+        let joinable = edition.builds.iter().filter(|(_, build)| builds.is_joinable(**build, edition));
         let joinable: Vec<_> = joinable.map(|(name, _)| name).collect();
         ensure!(
             branch.is_some() || !joinable.is_empty(),

@@ -13,6 +13,7 @@ mod manage;
 pub mod metrics;
 mod orders;
 mod overview;
+mod parallel;
 mod pause;
 mod replay;
 mod slot;

@@ -1,6 +1,8 @@
 //! What a command can ask of the engine, in this process or over HTTP.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::errand::Everywhere;
 use super::{Engine, Replay, Stop, diff};
 use crate::operator::Tally;
-use crate::query::{self, Answer, Statement};
+use crate::query::{self, Answer, Options, Statement};
+use crate::sql::{self, Allowance};
 
 /// A replay whose caller has gone takes a moment to notice, and to checkpoint.
 const BUSY_WAIT: Duration = Duration::from_secs(10);
@@ -20,13 +23,11 @@ const BUSY: &str = "a worker is busy with a replay or another change; wait for t
 pub enum Question {
     Query {
         sql: String,
-        branch: Option<String>,
+        #[serde(default)]
+        options: Options,
     },
     /// Without `sql`, of the summaries that the branch changes.
-    Diff {
-        branch: String,
-        sql: Option<String>,
-    },
+    Diff { branch: String, sql: Option<String> },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -75,21 +76,25 @@ impl Outcome {
 }
 
 impl Everywhere<'_> {
-    pub fn query(&self, sql: &str, branch: Option<&str>) -> Result<Answer> {
-        let statement = Statement { sql: sql.to_owned(), branch: branch.map(str::to_owned), now: crate::time::now() };
-        query::answer(&statement, self, self.engine.query_memory.share())
+    pub fn query(&self, sql: &str, options: Options, allowance: Arc<Allowance>) -> Result<Answer> {
+        query::answer(&Statement { sql: sql.to_owned(), options, now: crate::time::now() }, self, allowance)
     }
 }
 
 impl Engine {
-    pub fn answer(&self, question: &Question, stop: Stop) -> Result<Answer> {
-        let timer = self.metrics.time_query();
-        let answer = self.settled(stop, |all| match question {
-            Question::Query { sql, branch } => all.query(sql, branch.as_deref()),
-            Question::Diff { branch, sql } => diff::diff(all, branch, sql.as_deref()),
+    /// For one query, which ends early if it `is_cancelled`.
+    pub fn allowance(&self, is_cancelled: &Arc<AtomicBool>) -> Arc<Allowance> {
+        self.query_memory.share(self.settings.query_timeout, is_cancelled.clone())
+    }
+
+    pub fn answer(&self, question: &Question, is_cancelled: &Arc<AtomicBool>) -> Result<Answer> {
+        let (timer, whole) = (self.metrics.time_query(), self.allowance(is_cancelled));
+        let answer = self.settled(&|| whole.check().is_err(), |all| match question {
+            Question::Query { sql, options } => all.query(sql, options.clone(), whole.afresh()),
+            Question::Diff { branch, sql } => diff::diff(all, branch, sql.as_deref(), &whole),
         });
-        timer(&answer);
-        answer
+        timer(answer.as_ref().ok().map(|answer| answer.served));
+        answer.map_err(|error| whole.check().err().map_or(error, |ended| anyhow::anyhow!(sql::message(&ended))))
     }
 
     pub fn execute(&self, order: &Order, stop: Stop, report: &mut dyn FnMut(Report)) -> Result<Outcome> {

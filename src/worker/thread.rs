@@ -38,7 +38,7 @@ impl<'a> FoldThread<'a> {
     /// Returns when told to stop, or when no more assignments can come and all are finished.
     pub fn run(drive: &'a Drive<'a>, assignments: &Receiver<Assignment>) -> Result<Tally> {
         if drive.is_replay {
-            yield_to_other_threads();
+            crate::sql::give_way();
         }
         let mut reader = drive.engine.log.reader(drive.share(drive.engine.settings.budget.readers()))?;
         let (mut thread, mut last_checkpoint) =
@@ -139,14 +139,5 @@ impl<'a> FoldThread<'a> {
         }
         self.drive.engine.metrics.checkpointed(trigger, bytes, started.elapsed());
         Ok(())
-    }
-}
-
-/// On Linux a priority belongs to one thread, and passes to those that it starts, such as librdkafka's.
-fn yield_to_other_threads() {
-    #[cfg(target_os = "linux")]
-    // SAFETY: this touches no memory. If it fails, the replay merely competes as an equal.
-    unsafe {
-        libc::setpriority(libc::PRIO_PROCESS, 0, 19);
     }
 }

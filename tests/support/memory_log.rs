@@ -1,12 +1,16 @@
 //! A log in memory that cuts batches at random, forgets records, and fails on cue.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 use rekap::log::{Delivery, Feed, Log, Reader, Record, Records, Topic, Writer};
+use rekap::pipeline::Pipeline;
+use rekap::store::{Directory, Store};
+use rekap::worker::{Engine, Settings, Start};
 
 #[derive(Clone)]
 pub struct MemoryLog(pub Arc<Mutex<State>>);
@@ -54,6 +58,21 @@ impl MemoryLog {
             delivered_records: 0,
         })))
     }
+}
+
+impl MemoryLog {
+    /// An engine in `folder` that has folded all of this log.
+    pub fn folded(&self, pipeline: &str, folder: &Path) -> Engine {
+        let store = Store::open(&Directory::new(folder.to_owned()), 8 << 20).unwrap();
+        let engine = Engine::new(store, Arc::new(self.clone()), Settings::default()).unwrap();
+        engine.adopt(&Pipeline::plan(pipeline).unwrap(), &Start::Earliest).unwrap();
+        catch_up(&engine).unwrap();
+        engine
+    }
+}
+
+pub fn catch_up(engine: &Engine) -> Result<()> {
+    engine.run(Some(&engine.survey(false)?), &|| false, &mut |_| {}).map(drop)
 }
 
 impl Log for MemoryLog {

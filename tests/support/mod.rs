@@ -8,6 +8,7 @@ pub mod topic;
 use std::time::{Duration, Instant};
 
 use rekap::format::output;
+use rekap::query::Options;
 use rekap::time::{self, Micros, TimeParser, Zone};
 use rekap::worker::{Engine, Question};
 
@@ -37,10 +38,14 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The answer as CSV without its header, and its notices; or the refusal.
+/// The answer from summaries alone, as CSV without its header, and its notices; or the refusal.
 pub fn ask(engine: &Engine, sql: &str) -> Result<(String, Vec<String>), String> {
-    let question = Question::Query { sql: sql.to_owned(), branch: None };
-    let answer = engine.answer(&question, &|| false).map_err(|error| format!("{error:#}"))?;
+    ask_with(engine, sql, Options::without_log(None))
+}
+
+pub fn ask_with(engine: &Engine, sql: &str, options: Options) -> Result<(String, Vec<String>), String> {
+    let question = Question::Query { sql: sql.to_owned(), options };
+    let answer = engine.answer(&question, &Default::default()).map_err(|error| format!("{error:#}"))?;
     let mut csv = Vec::new();
     output::csv(&answer.rows, &mut csv).unwrap();
     Ok((String::from_utf8(csv).unwrap().split_once('\n').unwrap().1.trim_end().to_owned(), answer.notices))

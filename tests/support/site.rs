@@ -135,6 +135,8 @@ impl Site {
         command
             .current_dir(self.folder.path())
             .env_clear()
+            // The log would hide what is wrong with the summaries.
+            .env("REKAP_SCAN_LIMIT", "0")
             .args(arguments)
             .args(self.brokers.iter().flat_map(|brokers| ["--brokers", brokers]));
         command

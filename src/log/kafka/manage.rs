@@ -103,10 +103,14 @@ impl KafkaLog {
     /// Brokers learn of a change a moment after the controller has made it. `is_done` gets the number of partitions.
     fn await_topic(&self, topic: &str, is_done: impl Fn(Option<i32>) -> bool) -> Result<()> {
         let deadline = Instant::now() + TIMEOUT;
-        while !is_done(identify(&self.client, topic)?.map(|(_, partitions)| partitions)) {
+        loop {
+            let partitions = identify(&self.client, topic)?.map(|(_, partitions)| partitions);
+            if is_done(partitions) {
+                self.remember(topic, partitions.map(|count| count as usize));
+                return Ok(());
+            }
             ensure!(Instant::now() < deadline, "the brokers do not show the change");
             std::thread::sleep(RETRY_PAUSE);
         }
-        Ok(())
     }
 }

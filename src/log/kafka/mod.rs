@@ -7,8 +7,10 @@ mod reader;
 mod transaction;
 mod writer;
 
+use std::collections::HashMap;
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 pub use group::{Commits, Group, Rebalance};
@@ -34,6 +36,8 @@ const FIXED_SETTINGS: [(&str, &str); 7] = [
     ("isolation.level", "read_committed"),
 ];
 const OWN_NAMES: [&str; 4] = ["bootstrap.servers", "group.id", "group.instance.id", "transactional.id"];
+/// For news of a topic to reach every broker.
+const GOSSIP_WAIT: Duration = Duration::from_secs(2);
 
 pub struct KafkaLog {
     brokers: String,
@@ -42,9 +46,17 @@ pub struct KafkaLog {
     client: BaseConsumer<Listener>,
     listener: Listener,
     admin: OnceLock<AdminClient<Listener>>,
+    known_partitions: Mutex<HashMap<String, usize>>,
 }
 
 impl KafkaLog {
+    fn remember(&self, topic: &str, partitions: Option<usize>) {
+        match partitions {
+            Some(count) => self.known_partitions.lock().insert(topic.to_owned(), count),
+            None => self.known_partitions.lock().remove(topic),
+        };
+    }
+
     pub fn new(brokers: &str, mut settings: Vec<(String, String)>) -> Result<KafkaLog> {
         // Client configuration files are often shared between programs, so these are no error.
         settings.retain(|(key, value)| {
@@ -57,7 +69,14 @@ impl KafkaLog {
         });
         let listener = Listener::default();
         let client = consumer(config(brokers, &[], &settings), listener.clone())?;
-        Ok(KafkaLog { brokers: brokers.to_owned(), settings, client, listener, admin: OnceLock::new() })
+        Ok(KafkaLog {
+            brokers: brokers.to_owned(),
+            settings,
+            client,
+            listener,
+            admin: OnceLock::new(),
+            known_partitions: Mutex::default(),
+        })
     }
 
     fn config(&self, defaults: &[(&str, String)]) -> ClientConfig {
@@ -97,7 +116,15 @@ impl Log for KafkaLog {
 
     fn describe(&self, topic: &str) -> Result<Option<Topic>> {
         check_topic_name(topic)?;
-        let described = admin::describe(&self.client, topic);
+        let mut described = admin::describe(&self.client, topic);
+        // The broker that answers may not have heard yet of what another has told.
+        let (known, deadline) = (self.known_partitions.lock().get(topic).copied(), Instant::now() + GOSSIP_WAIT);
+        let partitions = |found: &Option<Topic>| found.as_ref().map(|topic| topic.partitions.len());
+        while described.as_ref().is_ok_and(|found| partitions(found) < known) && Instant::now() < deadline {
+            std::thread::sleep(admin::RETRY_PAUSE);
+            described = admin::describe(&self.client, topic);
+        }
+        described.iter().for_each(|found| self.remember(topic, partitions(found)));
         serve_events(&self.client);
         match (described, self.listener.last_error.lock().take()) {
             (Ok(topic), _) => Ok(topic),

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::scrape::Gauges;
 use crate::format::output::texts;
 use crate::pipeline::{Metric, Pipeline};
-use crate::query::PartitionStatus;
+use crate::query::{Options, PartitionStatus};
 use crate::sql::syntax;
 use crate::summary::values;
 use crate::worker::status::{Look, Sight};
@@ -86,7 +86,8 @@ impl Engine {
         let answer = self.settled(stop, |all| {
             let started = Instant::now();
             check_freshness(metric, pipeline, &all.ask(all.tasks.all_places()?, &Look { with_details: false })?)?;
-            let answer = all.query(&metric.query.to_string(), None);
+            let answer =
+                all.query(&metric.query.to_string(), Options::without_log(None), self.allowance(&Default::default()));
             took = started.elapsed();
             answer
         });
@@ -128,9 +129,7 @@ impl Series {
     fn of(rows: &RecordBatch, metric: &Metric) -> Result<Series> {
         let (count, fields) = (rows.num_rows(), rows.schema_ref().fields());
         ensure!(count <= metric.max_series, "it has {count} series, and max_series is {}", metric.max_series);
-        Metric::check_columns(
-            &fields.iter().map(|field| (field.name().clone(), field.data_type().is_numeric())).collect::<Vec<_>>(),
-        )?;
+        Metric::check_columns(fields.iter().map(|field| (field.name().clone(), field.data_type())))?;
         let mut labels = rows.clone();
         let column = labels.remove_column(rows.schema_ref().index_of(Metric::VALUE)?);
         let (numbers, texts, mut values) = (values::floats(&column)?, texts(&labels)?, BTreeMap::new());

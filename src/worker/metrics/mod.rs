@@ -14,6 +14,7 @@ use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, R
 
 use super::status::ReplayProgress;
 use crate::operator::Tally;
+use crate::query::Served;
 use crate::time::{self, Micros};
 
 /// Why a checkpoint is taken.
@@ -25,7 +26,7 @@ pub enum Trigger {
 }
 
 const TRIGGERS: [&str; 3] = ["timer", "memory", "end"];
-const SERVED: [&str; 2] = ["summary", "refused"];
+const SERVED: [&str; 4] = ["summary", "log", "estimate", "refused"];
 
 pub struct Metrics {
     started_at: Micros,
@@ -133,11 +134,11 @@ impl Metrics {
         self.log_failures.inc();
     }
 
-    pub(super) fn time_query<T>(&self) -> impl FnOnce(&Result<T>) {
+    pub(super) fn time_query(&self) -> impl FnOnce(Option<Served>) {
         let started = Instant::now();
-        move |answer| {
+        move |served| {
             self.query_seconds
-                .with_label_values(&[SERVED[usize::from(answer.is_err())]])
+                .with_label_values(&[SERVED[served.map_or(SERVED.len() - 1, |served| served as usize)]])
                 .observe(started.elapsed().as_secs_f64())
         }
     }

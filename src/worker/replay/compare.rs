@@ -11,11 +11,12 @@ use super::loss::Loss;
 use super::staging::Staging;
 use super::step::Twins;
 use crate::format::output::{printable, texts};
-use crate::operator::decode_keys;
+use crate::operator::saved_measures;
 use crate::packed::Packed;
 use crate::pipeline::Summary;
 use crate::store::keys::{BUCKET_BYTES, Shelf};
 use crate::store::{BuildId, Checkpoint, Cursor, Entries};
+use crate::summary::decode_keys;
 use crate::time::{self, Micros};
 use crate::worker::Stop;
 
@@ -94,7 +95,7 @@ impl<'a> Comparison<'a> {
             let (group, fault, moves) = match (cell(&self.stored, &old_prefix)?, cell(&self.rebuilt, &new_prefix)?) {
                 (None, None) => break,
                 (Some(old), Some(new)) if old.0 == new.0 => {
-                    (old.0, (old.1 != new.1).then_some("differs"), (true, true))
+                    (old.0, (!agrees(&pair.summary, old.1, new.1)).then_some("differs"), (true, true))
                 }
                 (Some(old), new) if new.is_none_or(|new| old.0 < new.0) => {
                     (old.0, Some("is stored, but the log does not give it"), (true, false))
@@ -144,7 +145,11 @@ impl Staging<'_> {
         for Pair { old, new, summary, loss, .. } in self.pairs(twins)? {
             let Some(slot) = self.live.get(&(summary.source.topic.clone(), old.partition)) else { continue };
             let (_turn, mut checkpoint) = (slot.turn.lock(), Checkpoint::default());
-            let save = |checkpoint| self.live.save(&[(&slot, checkpoint, None)]);
+            let save = |checkpoint| {
+                let saved = self.live.save(&[(&slot, checkpoint, None)]);
+                slot.lock().fold_mut(old.build).forget_editions();
+                saved
+            };
             let differing = findings.get(&old.build).into_iter().flat_map(|found| &found.differing_buckets);
             for (_, level, bucket) in differing
                 .filter(|(partition, _, bucket)| *partition == old.partition && loss.is_whole(*partition, bucket))
@@ -165,6 +170,14 @@ impl Staging<'_> {
         }
         Ok(())
     }
+}
+
+fn agrees(summary: &Summary, stored: &[u8], rebuilt: &[u8]) -> bool {
+    let in_every_measure = || {
+        let [stored, rebuilt] = [stored, rebuilt].map(|cell| saved_measures(cell, summary.measures.len()).ok());
+        Some(stored?.iter().zip(rebuilt?).zip(&summary.measures).all(|((a, b), measure)| measure.kind.agrees(a, b)))
+    };
+    stored == rebuilt || in_every_measure() == Some(true)
 }
 
 fn name_cell(pair: &Pair, level: usize, start: Micros, group: &[u8]) -> Result<String> {
