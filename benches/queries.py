@@ -74,7 +74,7 @@ def fill(folder: Path, parquet: Path) -> None:
 def peers(folder: Path, parquet: Path) -> tuple[dict[str, list[float]], list[tuple[str, int]]]:
     """Their times, and the count of each city."""
     duck, house = duckdb.connect(), Session(str(folder / "clickhouse"))
-    duck.execute(f"CREATE VIEW sales AS FROM '{parquet}'")
+    duck.execute(f"SET enable_progress_bar = false; CREATE VIEW sales AS FROM '{parquet}'")
     house.query(f"""CREATE TABLE IF NOT EXISTS sales ENGINE = AggregatingMergeTree ORDER BY (ts, city) AS
         SELECT toDate(e.ts, 'UTC') ts, assumeNotNull(e.city) city, sumSimpleState(1::UInt64) n, sumSimpleState(amount) s,
         uniqCombined64State(12)(user_id) u, quantileBFloat16State(latency_ms) q, topKState(10, 26)(product) p
@@ -134,7 +134,8 @@ def freshness(folder: Path) -> None:
     topic = f"queries_{uuid.uuid4().hex[:8]}"
     (folder / "shop.sql").write_text(SHOP.replace("'sales'", f"'{topic}'").replace("PIPELINE shop", f"PIPELINE {topic}"))
     timed(folder, "produce", topic, "--partitions", str(PARTITIONS), "--brokers", BROKERS, stdin=sale(0, 0))
-    loader, waits = multiprocessing.get_context("spawn").Process(target=load, args=(topic,), daemon=True), []
+    loader = multiprocessing.get_context("spawn").Process(target=load, args=(topic,), daemon=True)
+    waits: list[float] = []
     with worker(folder, "shop.sql", "--brokers", BROKERS) as url:
         web = http.client.HTTPConnection(url.removeprefix("http://"))
         producer = Producer({"bootstrap.servers": BROKERS, "linger.ms": 0, "log_level": "3"})
@@ -154,6 +155,7 @@ def freshness(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    duckdb.execute("SET enable_progress_bar = false")
     for measure in (history, freshness):
         with tempfile.TemporaryDirectory() as name:
             measure(Path(name))

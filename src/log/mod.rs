@@ -47,6 +47,11 @@ pub trait Log: Send + Sync {
 
     /// A reader for one thread, which holds about `buffer_bytes` of records that it has not yet delivered.
     fn reader(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>>;
+
+    /// One for following without end. It may let records gather for a moment, since each delivery has a fixed cost.
+    fn follower(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>> {
+        self.reader(buffer_bytes)
+    }
 }
 
 pub trait Writer: Send {

@@ -10,6 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Purpose;
+use super::cache::{Cache, Cached};
 use super::time_rules::{Fit, TimeRules};
 use crate::operator::{Fold, Progress};
 use crate::pipeline::Summary;
@@ -42,6 +43,7 @@ pub struct Cover {
 pub struct Snapshot<'a> {
     pub shelf: Shelf,
     pub stored: Cursor<'a>,
+    cache: &'a Cache,
     summary: Arc<Summary>,
     progress: Progress,
     edition: u64,
@@ -49,10 +51,11 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn of(fold: &Fold, store: &'a Store) -> Snapshot<'a> {
+    pub fn of(fold: &Fold, store: &'a Store, cache: &'a Cache) -> Snapshot<'a> {
         Snapshot {
             shelf: fold.shelf(),
             stored: store.cursor(),
+            cache,
             summary: fold.plan().summary.clone(),
             progress: fold.progress().clone(),
             edition: fold.edition(),
@@ -87,7 +90,15 @@ impl<'a> Snapshot<'a> {
     /// Those of a level that have cells and overlap `times`, in order.
     fn buckets(&mut self, level: usize, times: Range<Micros>) -> Result<Vec<Range<Micros>>> {
         let times = self.times_of((times.start, level)).start..times.end;
-        let mut starts = self.stored.bucket_starts(self.shelf, level, times.clone())?;
+        let key = Cache::key(&("starts", self.edition, level, &times));
+        let mut starts = match self.cache.get(key) {
+            Some(Cached::Starts(starts)) => starts,
+            _ => {
+                let starts = self.stored.bucket_starts(self.shelf, level, times.clone())?;
+                self.cache.put(key, Cached::Starts(starts.clone()));
+                starts
+            }
+        };
         starts.extend(
             self.in_memory.iter().filter(|(own, start)| *own == level && times.contains(start)).map(|own| own.1),
         );

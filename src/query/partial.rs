@@ -8,14 +8,12 @@ use anyhow::Result;
 use datafusion::arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::{Cache, Cached};
 use super::cover::{Cover, Snapshot, Uncovered};
 use super::merger::Merger;
 use super::time_rules::TimeRules;
 use super::{Purpose, Reading, Span};
-use crate::codec;
 use crate::operator::{Ledger, Progress, Task, saved_measures};
 use crate::sql::Allowance;
 use crate::store::keys::BUCKET_BYTES;
@@ -98,11 +96,11 @@ impl<'a> Shelves<'a> {
     /// Ingestion waits while the unsaved cells are copied, but seldom while the buckets are chosen.
     pub(super) fn choose(self, wish: Wish, empty: RecordBatch) -> Result<Chosen<'a>> {
         let cover_of = |snapshot: &mut Snapshot| wish.time.cover(snapshot, wish.window, wish.purpose, self.allowance);
-        let mut snapshot = Snapshot::of(self.task.lock().fold(wish.build), self.store);
+        let mut snapshot = Snapshot::of(self.task.lock().fold(wish.build), self.store, self.cache);
         let mut cover = cover_of(&mut snapshot)?;
         let mut task = self.task.lock();
         if !snapshot.has_the_buckets_of(task.fold(wish.build)) {
-            snapshot = Snapshot::of(task.fold(wish.build), self.store);
+            snapshot = Snapshot::of(task.fold(wish.build), self.store, self.cache);
             cover = cover_of(&mut snapshot)?;
         }
         let has_edges = wish.purpose == Purpose::WithEdges && !cover.gaps.is_empty();
@@ -152,7 +150,7 @@ impl<'a> Shelves<'a> {
         let is_settled = |bucket| chosen.is_saved(bucket) && chosen.snapshot.times_of(bucket).end + SETTLED <= newest;
         let settled = buckets.iter().take_while(|bucket| is_settled(**bucket)).count();
         let outline = (&reading.program.outline, &reading.dimensions, &reading.measures, &chosen.editions[..settled]);
-        let (key, mut merger) = (xxh3_128(&codec::to_bytes(&outline)), Merger::new(reading, self.allowance)?);
+        let (key, mut merger) = (Cache::key(&outline), Merger::new(reading, self.allowance)?);
         let mut first = 0;
         if let Some(Cached::Merged(rows)) = self.cache.get(key) {
             if settled == buckets.len() {

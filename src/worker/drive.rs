@@ -29,7 +29,7 @@ pub struct Drive<'a> {
     pub tasks: &'a Tasks,
     pub is_replay: bool,
     /// `None` follows the topics until stopped.
-    ends: Option<&'a Ends>,
+    pub ends: Option<&'a Ends>,
     stop: Stop<'a>,
     has_failed: AtomicBool,
     threads: AtomicUsize,

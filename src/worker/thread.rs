@@ -40,7 +40,8 @@ impl<'a> FoldThread<'a> {
         if drive.is_replay {
             crate::sql::give_way();
         }
-        let mut reader = drive.engine.log.reader(drive.share(drive.engine.settings.budget.readers()))?;
+        let (log, buffer_bytes) = (&drive.engine.log, drive.share(drive.engine.settings.budget.readers()));
+        let mut reader = if drive.ends.is_some() { log.reader(buffer_bytes) } else { log.follower(buffer_bytes) }?;
         let (mut thread, mut last_checkpoint) =
             (FoldThread { drive, held: BTreeMap::new(), next_feed: 0, tally: Tally::default() }, Instant::now());
         while !drive.should_stop() {

@@ -68,8 +68,8 @@ class Shop:
         assert "panicked" not in (self.folder / "log.txt").read_text()
 
     def connect(self, **settings: Any) -> psycopg.Connection[tuple[Any, ...]]:
-        usual = {"host": "127.0.0.1", "port": self.port, "user": "anyone", "password": self.token, "autocommit": True}
-        return psycopg.connect(**(usual | settings))
+        usual: dict[str, Any] = {"host": "127.0.0.1", "port": self.port, "user": "anyone", "password": self.token}
+        return psycopg.connect(**(usual | {"autocommit": True} | settings))
 
     def running_queries(self) -> int:
         def is_query(thread: Path) -> bool:

@@ -28,6 +28,10 @@ def ask(shop: Shop, sql: str, **options: object) -> Any:
     return json.loads(post(shop, {"sql": sql} | options)[1])
 
 
+def records_read(shop: Shop) -> int:
+    return sum(partition["next_offset"] for partition in json.loads(shop.call("status", "--json").stdout)["partitions"])
+
+
 def test_json_and_arrow_have_rows_types_bounds_and_notices(shop: Shop) -> None:
     answer = ask(shop, BUYERS)
     assert [column["type"] for column in answer["columns"]] == ["BIGINT", "BIGINT", "DECIMAL(38, 2)"]
@@ -73,8 +77,7 @@ def test_bad_queries_meet_limits_and_do_not_stall_ingestion(tmp_path: Path) -> N
             replies = [callers.submit(post, shop, {"sql": ENDLESS}) for _ in range(140)]
             eventually(lambda: any(reply.done() and reply.result()[0] == 429 for reply in replies))
             shop.call("produce", "sales", stdin=b'{"ts": "2024-03-05"}')
-            offsets = lambda: json.loads(shop.call("status", "--json").stdout)["partitions"]  # noqa: E731
-            eventually(lambda: sum(partition["next_offset"] for partition in offsets()) == len(SALES) + 2)
+            eventually(lambda: records_read(shop) == len(SALES) + 2)
             assert shop.running_queries() <= 9 and not all(reply.done() for reply in replies)
             shop.process.terminate()
             shop.process.wait()

@@ -147,7 +147,11 @@ impl Log for KafkaLog {
     }
 
     fn reader(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>> {
-        Ok(Box::new(reader::KafkaReader::new(self, buffer_bytes)?))
+        Ok(Box::new(reader::KafkaReader::new(self, buffer_bytes, false)?))
+    }
+
+    fn follower(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>> {
+        Ok(Box::new(reader::KafkaReader::new(self, buffer_bytes, true)?))
     }
 }
 

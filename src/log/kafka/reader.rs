@@ -15,7 +15,7 @@ use rdkafka::bindings::*;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
-use super::{KafkaLog, Listener, consumer, serve_events};
+use super::{KafkaLog, Listener, consumer};
 use crate::log::{Delivery, Feed, Reader, Record, Records};
 
 /// Larger fetches are no faster. A broker sends a producer's batch whole, whatever was asked for.
@@ -38,14 +38,15 @@ pub struct KafkaReader {
 unsafe impl Send for KafkaReader {}
 
 impl KafkaReader {
-    pub fn new(log: &KafkaLog, buffer_bytes: usize) -> Result<KafkaReader> {
+    pub fn new(log: &KafkaLog, buffer_bytes: usize, lets_gather: bool) -> Result<KafkaReader> {
         // Records are held three times over: being folded, queued, and being fetched.
         let queue_bytes = buffer_bytes / 3;
         let fetch_bytes = (buffer_bytes / FETCH_GROWTH).clamp(*FETCH_BYTES.start(), *FETCH_BYTES.end());
         let defaults = [
             ("fetch.max.bytes", fetch_bytes),
+            ("fetch.min.bytes", if lets_gather { fetch_bytes / 2 } else { 1 }),
             ("fetch.queue.backoff.ms", 1),
-            ("fetch.wait.max.ms", 50),
+            ("fetch.wait.max.ms", if lets_gather { 35 } else { 50 }),
             ("queued.max.messages.kbytes", (queue_bytes / 2 / 1024).max(1)),
             ("queued.min.messages", (queue_bytes / 2 / RECORD_OVERHEAD_BYTES).clamp(1, 10_000)),
         ];
@@ -92,7 +93,7 @@ impl Reader for KafkaReader {
         let mut drain =
             Drain { feeds: &self.feeds, records: &mut self.records, deliver, current: (null_mut(), 0), result: Ok(()) };
         // SAFETY: the callback runs only within this call, on this thread.
-        let served = unsafe {
+        unsafe {
             rd_kafka_consume_callback_queue(
                 self.queue,
                 wait.as_millis() as i32,
@@ -101,11 +102,7 @@ impl Reader for KafkaReader {
             )
         };
         drain.deliver_records();
-        if served == 0 {
-            serve_events(&self.client);
-        } else {
-            self.client.poll(Duration::ZERO);
-        }
+        self.client.poll(Duration::ZERO);
         drain.result
     }
 }
