@@ -113,6 +113,49 @@ fn scans_and_estimates_are_those_of_a_lone_worker() {
 }
 
 #[test]
+fn workers_out_of_reach_are_not_taken_for_none() {
+    let ([site, laptop], closed) =
+        (Site::pair(), std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    site.produce(&sales(0..100), 2);
+    let worker = site.start(SALES, &["--advertise", &closed.to_string()]);
+    await_shares(&[&worker], 2.0);
+    eventually("it has claimed them", || worker.get("/readyz") == "ready\n");
+    assert_mentions(&laptop.fails(&["query", TOTALS, "--pipeline", site.pipeline()]), "workers are running, but");
+}
+
+#[test]
+fn what_belongs_to_others_is_left_alone() {
+    let [old, new] = Site::pair();
+    old.produce(&sales(0..100), 1);
+    old.run(SALES);
+    old.colleague().ok(&["drop", "--pipeline", old.pipeline(), "--yes"]);
+    new.run(SALES);
+    assert_mentions(&old.fails(&["drop", "--pipeline", "--yes"]), "not the one");
+
+    new.ok(&["drop", "--pipeline", "--yes"]);
+    let log = rekap::log::KafkaLog::new(new.brokers.as_ref().unwrap(), Vec::new()).unwrap();
+    let group = rekap::log::Group::new(&log, new.pipeline(), "another-program").unwrap();
+    eventually("it commits", || group.commit(&[((new.topic.clone(), 0), (10, String::new()))].into()).is_ok());
+    assert_mentions(&new.fails(&["run", "pipeline.sql", "--until-end"]), "another program reads");
+}
+
+#[test]
+fn a_deleted_source_does_not_keep_a_worker_from_the_others() {
+    let (site, other) = (Site::kafka(), Site::kafka());
+    [&site, &other].iter().for_each(|site| site.produce(&sales(0..100), 1));
+    let pipeline = format!(
+        "{SALES} CREATE SOURCE more (ts TIMESTAMP) WITH (topic = '{}', event_time = 'ts'); CREATE SUMMARY m AS SELECT count(*) FROM more;",
+        other.topic
+    );
+    site.run(&pipeline);
+    rekap::log::KafkaLog::new(site.brokers.as_ref().unwrap(), Vec::new()).unwrap().delete_topic(&other.topic).unwrap();
+    let _worker = site.start(&pipeline, &[]);
+    site.produce(&sales(100..200), 1);
+    site.await_rows(TOTALS, &totals(0..200));
+    site.await_rows("SELECT count(*) FROM more", "100");
+}
+
+#[test]
 fn a_worker_that_comes_back_reads_only_the_tail_and_a_paused_one_is_fenced() {
     let [first, second] = Site::pair();
     let topic = Topic::create(&first, 2, &[]);

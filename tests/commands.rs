@@ -195,14 +195,15 @@ fn json_output_keeps_every_value() {
 #[test]
 fn check_says_which_queries_would_need_the_log() {
     let site = Site::embedded();
-    let queries = "-- Daily; by city.\nSELECT city, sum(n) FROM sales GROUP BY 1;\n\nSET rekap.snap = true;
+    let queries = "-- Daily; by city.\nSELECT city, sum(n) FROM sales GROUP BY 1;\n\nSET rekap.snap = false;
         SELECT count(*) FROM sales WHERE ts > '2024-03-01 10:00:30';\nSELECT max(n) FROM sales";
-    let check = |queries| ["check", site.file("pipeline.sql", SALES), "--queries", site.file("q.sql", queries)];
+    let check = |queries: &str| ["check", site.file("pipeline.sql", SALES), "--queries", site.file("q.sql", queries)];
     let report = site.ok(&check(queries));
     for expected in
         ["q.sql:2: needs no log", "q.sql:5: needs the log for its edges", "q.sql:6: needs the log: by_city", "2 of 3"]
     {
         assert_mentions(&report, expected);
     }
+    assert_mentions(&site.ok(&check(&queries.replace("false", "true"))), "1 of 3");
     assert_mentions(&site.fails(&check("SELECT 1;\nSELECT nothing FROM sales")), "q.sql:2: ");
 }

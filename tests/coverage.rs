@@ -13,7 +13,7 @@ use rekap::time::{DAY, HOUR};
 use rekap::worker::Question;
 
 use crate::support::memory_log::MemoryLog;
-use crate::support::{at, utc};
+use crate::support::{ask, at, utc};
 
 const TRIALS: usize = 1000;
 const LEAST_HELD: usize = 930;
@@ -178,5 +178,29 @@ fn bounds_hold_through_sql() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn bounds_allow_for_branches_and_strata_in_which_no_row_matches() {
+    let (log, folder) = (MemoryLog::new(1, 0), tempfile::tempdir().unwrap());
+    for id in 0..20_000 {
+        let record =
+            format!(r#"{{"ts":"2024-03-01","id":{id},"city":"{}"}}"#, if id == 500 { "rare" } else { "usual" });
+        log.0.lock().partitions[0].push(Some(record.into()));
+    }
+    let pipeline = "CREATE PIPELINE p; CREATE SOURCE e (ts TIMESTAMP, id INT, city TEXT) WITH (event_time = 'ts');
+        CREATE SAMPLE s ON e (id) WITH (size = 20, stratify_by = 'city');";
+    let engine = log.folded(pipeline, folder.path());
+    for call_and_rest in [
+        "approx_sum(CASE WHEN id BETWEEN 450 AND 549 THEN 1 ELSE 0 END)) FROM e",
+        "approx_sum(CASE id / 100 WHEN 700 THEN 0 WHEN 70 THEN 1 END)) FROM e",
+        "approx_sum(CAST(id BETWEEN 1450 AND 1549 AS INT))) FROM e",
+        "approx_sum(greatest(0, 1 - abs(id / 100 - 70)))) FROM e",
+        "approx_count(*)) FROM e WHERE id BETWEEN 450 AND 549 GROUP BY ROLLUP (city) HAVING grouping(city) = 1",
+    ] {
+        let bound =
+            |side| ask(&engine, &format!("SELECT {side}_bound({call_and_rest}")).unwrap().0.parse::<f64>().unwrap();
+        assert!((bound("lower")..=bound("upper")).contains(&100.0), "{call_and_rest}");
     }
 }

@@ -106,7 +106,8 @@ fn query(random: &mut Rng) -> String {
         "extract(dow FROM ts)",
         "date_trunc('week', ts)",
     ];
-    let groups = [some(random, 0..=2, &["a", "a", "b", "upper(a)", "b % 2"]), some(random, 0..=1, &times)].concat();
+    let groups =
+        [some(random, 0..=2, &["a", "a", "b", "upper(a)", "b % 2", "b + 1"]), some(random, 0..=1, &times)].concat();
     let groups: Vec<_> = groups.iter().copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect();
     let calls = [
         "count(*)",
@@ -139,7 +140,10 @@ fn query(random: &mut Rng) -> String {
     let select = format!("SELECT {} FROM e {filter} {grouping}", columns.join(", "));
     match random.u8(0..16) {
         0 => format!("SELECT ts, a, n FROM e {filter}"),
-        1 => format!("WITH t AS ({select}) SELECT *, rank() OVER (ORDER BY c0), (SELECT sum(n) FROM e) FROM t"),
+        // The oracle itself can sort totals wrongly.
+        1 if !grouping.contains("CUBE") && !grouping.contains("ROLLUP") => {
+            format!("WITH t AS ({select}) SELECT *, rank() OVER (ORDER BY c0), (SELECT sum(n) FROM e) FROM t")
+        }
         2 => format!("SELECT * FROM ({select}) t JOIN (SELECT DISTINCT a FROM e) u ON u.a = 'x'"),
         _ => select,
     }

@@ -122,3 +122,16 @@ fn kafka_is_reached_over_tls_and_sasl_and_a_missing_permission_is_named() {
     call(0, &["status", "--json"], guest);
     assert_no_secret(&site, &printed.borrow());
 }
+
+#[test]
+fn a_mistyped_setting_does_not_show_its_secret() {
+    let site = Site::kafka();
+    for mistake in [
+        ["-X", "sasl.password: hunter2=="],
+        ["-X", "security.protocol=sasl_plaintext,sasl.password=hunter2"],
+        ["-X", "debug=all,hunter2"],
+    ] {
+        assert!(!site.fails(&[&["consume", "t"], &mistake[..]].concat()).contains("hunter2"));
+    }
+    assert!(!site.fails(&["status", "--url", "http://me:hunter2@127.0.0.1"]).contains("hunter2"));
+}

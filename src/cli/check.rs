@@ -9,7 +9,7 @@ use clap::Args;
 use super::site::Site;
 use super::{Exit, pipeline_file, print_lines, tell};
 use crate::pipeline::{Pipeline, Summary};
-use crate::query::{self, Need};
+use crate::query::{self, Need, Options};
 use crate::sql::syntax;
 use crate::time::{DAY, Micros};
 use crate::worker::Order;
@@ -49,11 +49,17 @@ impl Check {
 
 fn survey(path: &Path, pipeline: &Pipeline) -> Result<Exit> {
     let script = pipeline_file::read_sql(path)?;
-    let mut queries = syntax::split(&script).with_context(|| format!("cannot read {}", path.display()))?;
-    queries.retain(|(_, sql)| query::setting(sql).is_none());
+    let (mut queries, mut options) = (Vec::new(), Options::default());
+    for (offset, sql) in syntax::split(&script).with_context(|| format!("cannot read {}", path.display()))? {
+        match query::setting(sql) {
+            Some((name, value)) if name.starts_with("rekap.") => options.set(&name, value.as_deref())?,
+            Some(_) => {}
+            None => queries.push((offset, sql, options.snap)),
+        }
+    }
     ensure!(!queries.is_empty(), "{} has no query", path.display());
     let (mut needing_log, mut wrong) = (0, 0);
-    for (offset, sql) in &queries {
+    for (offset, sql, snaps) in &queries {
         let place = format!("{}:{}", path.display(), script[..*offset].matches('\n').count() + 1);
         let verdicts = match query::survey(sql, pipeline) {
             Ok(verdicts) => verdicts,
@@ -66,6 +72,9 @@ fn survey(path: &Path, pipeline: &Pipeline) -> Result<Exit> {
         let worst = verdicts.into_iter().max_by(|a, b| a.need.cmp(&b.need));
         let (need, why) =
             worst.map_or((Need::Nothing, "it reads no source".to_owned()), |worst| (worst.need, worst.text));
+        let is_snapped = *snaps && need == Need::LogForEdges;
+        let (need, why) =
+            if is_snapped { (Need::Nothing, "its range is snapped to buckets".to_owned()) } else { (need, why) };
         needing_log += usize::from(need >= Need::LogForEdges);
         let need = match need {
             Need::Nothing => "needs no log",

@@ -144,7 +144,7 @@ impl Site {
             }
             let checked = Link::of(&opened.store)?.unwrap_or(link).check_whole(&opened.store);
             checked.map_err(|lack| {
-                anyhow!("{lack}{}", failure.iter().map(|why| format!(", and {why}")).collect::<String>())
+                anyhow!("{}{lack}", failure.iter().map(|why| format!("{why}.\n")).collect::<String>())
             })?;
         }
         let engine = Engine::with(opened.store, opened.connection.log(), opened.settings, None)?;

@@ -91,7 +91,11 @@ impl Run {
                 Some(pipeline) => engine.adopt(pipeline, &self.start)?,
                 None => ensure!(engine.store.catalog().live.is_some(), site.no_pipeline()),
             }
-            let ends = engine.survey(self.accept_gap)?;
+            let ends = if self.until_end {
+                engine.survey(self.accept_gap)
+            } else {
+                engine.survey_what_is_there(self.accept_gap)
+            }?;
             if engine.gaps().is_empty() || site.directory().followed_brokers()?.is_none() {
                 site.remember_log()?;
             }

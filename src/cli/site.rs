@@ -110,6 +110,10 @@ impl Site {
     }
 
     pub fn worker(&self) -> Result<Option<Client>> {
+        ensure!(
+            !self.url.as_ref().is_some_and(|url| url.contains('@')),
+            "--url takes no password; give the token with --token-file"
+        );
         self.url
             .clone()
             .or_else(|| self.directory().worker_url())
@@ -129,6 +133,7 @@ impl Site {
         let split = |line: &str| {
             line.split_once('=')
                 .map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()))
+                .filter(|(key, _)| key.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)))
                 .context("a Kafka setting is not written as key=value")
         };
         lines.filter(|line| !line.is_empty() && !line.starts_with(['#', '!'])).map(split).collect()

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 pub use embedded::EmbeddedLog;
-pub use kafka::{Appender, Commits, Group, KafkaLog, Rebalance, Transactor, is_denial, partition_for_key};
+pub use kafka::{
+    Appender, Commits, Group, KafkaLog, Rebalance, Transactor, is_denial, is_unknown_member, partition_for_key,
+};
 pub use records::{Record, Records};
 use serde::{Deserialize, Serialize};
 

@@ -2,27 +2,26 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use datafusion::arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
-use datafusion::arrow::buffer::BooleanBuffer;
+use anyhow::{Context, Result, anyhow, ensure};
+use datafusion::arrow::array::{AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::compute::{concat_batches, filter_record_batch};
 use datafusion::arrow::datatypes::Float64Type;
 use datafusion::catalog::TableProvider;
-use datafusion::common::{Column, ScalarValue};
+use datafusion::common::Column;
 use datafusion::datasource::MemTable;
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
 use datafusion::logical_expr::{Aggregate, Expr, lit};
 
-use super::draw::{self, Draw, ODDS_COLUMN};
+use super::draw::{self, Draw};
 use super::matching::reaches_outside;
+use super::observed::Observed;
 use super::rewrite::{Draft, Estimator, Rewriter, Way};
 use super::time_rules::{Fit, TimeRules};
 use super::{from_summaries, notices, refusal};
 use crate::operator::GroupTable;
 use crate::pipeline::Summary;
 use crate::sql::{self, Aggregation, Judge, RowExpr};
-use crate::summary::estimate::{Observation, Surroundings};
-use crate::summary::{Question, Side, encode_keys, values};
+use crate::summary::{Question, Side, encode_keys};
 use crate::time::{self, EVENT_TIMES};
 
 /// Of all partitions together. More would hardly narrow the bounds, and would take long.
@@ -135,8 +134,12 @@ impl Rewriter<'_> {
             let holds = RowExpr::holds(&RowExpr::new(filter, rows.schema_ref())?.evaluate(&rows)?);
             rows = filter_record_batch(&rows, &BooleanArray::new(holds, None))?;
         }
-        let of_strata =
-            groups.iter().filter(is_on_strata).map(|group| RowExpr::new(group, rows.schema_ref())?.evaluate(&rows));
+        // A total of a grouping set spans strata, also those in which no row matches.
+        let has_totals = aggregation.groups.iter().any(|group| matches!(group, Expr::GroupingSet(_)));
+        let of_strata = groups
+            .iter()
+            .filter(|group| !has_totals && is_on_strata(group))
+            .map(|group| RowExpr::new(group, rows.schema_ref())?.evaluate(&rows));
         let keys = encode_keys(&of_strata.collect::<Result<Vec<_>>>()?, &Vec::from_iter(0..rows.num_rows()))?;
         let classes = Arc::new(GroupTable::default().number(&keys));
 
@@ -152,61 +155,21 @@ impl Rewriter<'_> {
         }
         let all = Observed::of(&lit(1), Question::Count, &rows, classes)?.surroundings(&[]);
         let unseen = all.unseen_events(Side::Upper(sql::DEFAULT_CONFIDENCE));
-        notices.push(match unseen > 0.0 && !groups.iter().all(|group| is_on_strata(&group)) {
-            true => format!(
-                "estimated from the sample {}, which may lack groups of up to about {unseen} events",
-                sample.name
-            ),
-            false => format!("estimated from the sample {}", sample.name),
-        });
+        notices.push(
+            match unseen > 0.0
+                && !groups.is_empty()
+                && !groups.iter().chain(&aggregation.filters).all(|expr| is_on_strata(&expr))
+            {
+                true => format!(
+                    "estimated from the sample {}, which may lack groups of up to about {unseen} events",
+                    sample.name
+                ),
+                false => format!("estimated from the sample {}", sample.name),
+            },
+        );
         let is_drawn = Expr::Column(Column::new_unqualified(Summary::WEIGHT_COLUMN)).gt(lit(0.0));
         let filters = [is_drawn].into_iter().chain(aggregation.filters.iter().cloned()).collect();
         let estimator = Estimator { rows, filters, groups: aggregation.groups.clone(), calls };
         Ok(Ok(Draft { estimator, original: aggregate.clone(), notices, steps }))
-    }
-}
-
-/// A call's argument in each sampled row.
-struct Observed {
-    rows: Vec<Option<Observation>>,
-    /// Rows of different classes are never in one of the finest groups.
-    classes: Arc<Vec<u32>>,
-    by_class: Vec<Surroundings>,
-}
-
-impl Observed {
-    fn of(argument: &Expr, question: Question, rows: &RecordBatch, classes: Arc<Vec<u32>>) -> Result<Observed> {
-        let all = BooleanBuffer::new_set(rows.num_rows());
-        let values = RowExpr::new(argument, rows.schema_ref())?.evaluate_each(rows, &all, &mut Vec::new())?;
-        let numbers = if question == Question::Count { vec![1.0; rows.num_rows()] } else { values::floats(&values)? };
-        let [weights, odds] =
-            [Summary::WEIGHT_COLUMN, ODDS_COLUMN].map(|name| rows[name].as_primitive::<Float64Type>().values());
-        let (nulls, mut observed) = (values.logical_nulls(), Vec::new());
-        let mut by_class = vec![Surroundings::default(); classes.iter().max().map_or(0, |last| *last as usize + 1)];
-        for (row, &class) in classes.iter().enumerate() {
-            let value = nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| numbers[row]);
-            by_class[class as usize].add(value, odds[row]);
-            observed.push(value.map(|value| Observation { value, weight: weights[row] }));
-        }
-        Ok(Observed { rows: observed, classes, by_class })
-    }
-
-    /// Of the classes of these rows, or of all if there are none.
-    fn surroundings(&self, numbers: &[u32]) -> Surroundings {
-        let mut classes: Vec<_> = numbers.iter().map(|row| self.classes[*row as usize] as usize).collect();
-        classes.dedup();
-        classes.extend((0..self.by_class.len()).filter(|_| numbers.is_empty()));
-        classes.sort_unstable();
-        classes.dedup();
-        classes.into_iter().fold(Surroundings::default(), |all, class| all.merge(&self.by_class[class]))
-    }
-
-    fn answer(&self, numbers: &[u32], question: Question, side: Side) -> Result<ScalarValue> {
-        let mut rows: Vec<_> = numbers.iter().filter_map(|row| self.rows[*row as usize]).collect();
-        match (question, self.surroundings(numbers).answer(&mut rows, question, side)) {
-            (Question::Count, count) => Ok(ScalarValue::Int64(count.map(|count| count as i64))),
-            (Question::Total | Question::Mean | Question::Quantile(..), number) => Ok(ScalarValue::Float64(number)),
-            _ => bail!("this is a bug: a sample was asked for {question:?}"),
-        }
     }
 }

@@ -12,6 +12,7 @@ mod from_summaries;
 mod matching;
 mod merger;
 mod notices;
+mod observed;
 mod options;
 mod partial;
 mod program;

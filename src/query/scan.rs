@@ -141,7 +141,9 @@ impl Pass<'_> {
                     };
                     for record in records.iter().take(records.count_below(end)) {
                         self.gathered.push(record);
-                        if self.gathered.is_full() {
+                        // A LIMIT may be met long before the scan limit is.
+                        let share = || scan.findings.records_left.load(Relaxed) as usize / 8;
+                        if self.gathered.is_full() || (scan.is_open_ended && self.gathered.len() >= share()) {
                             self.send()?;
                         }
                     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::sync::{Semaphore, oneshot};
@@ -12,6 +13,7 @@ use crate::worker::{Engine, Question};
 
 const MAX_RUNNING: usize = 8;
 const MAX_WAITING: usize = 120;
+const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Desk {
     pub engine: Arc<Engine>,
@@ -52,7 +54,13 @@ impl Desk {
         let is_cancelled = cancel.0.clone();
         let (thread, work) = sql::query_thread(move || drop((sender.send(work(&engine, &is_cancelled)), turn)));
         thread.spawn(work)?;
-        outcome.await.ok().context("this is a bug: the query failed; see the worker's log")?
+        // Some steps cannot be interrupted, and the caller need not wait for those.
+        let outcome = tokio::time::timeout(self.engine.settings.query_timeout.saturating_add(GRACE), outcome).await;
+        outcome
+            .ok()
+            .context("the query took more than the worker's --query-timeout")?
+            .ok()
+            .context("this is a bug: the query failed; see the worker's log")?
     }
 
     /// Its answer, as `encode` makes it.

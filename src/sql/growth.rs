@@ -16,11 +16,12 @@ use crate::summary::values;
 /// What one call may make of one batch.
 const MAX_RESULT_BYTES: f64 = (16 << 20) as f64;
 const MAX_REPEATED_BYTES: usize = 4 << 10;
-const MULTIPLYING: [&str; 10] = [
+const MULTIPLYING: [&str; 11] = [
     "array_repeat",
     "array_resize",
     "array_to_string",
     "generate_series",
+    "levenshtein",
     "lpad",
     "range",
     "regexp_replace",
@@ -54,7 +55,11 @@ fn heap_bytes(value: &ScalarValue) -> usize {
 }
 
 fn check(name: &str, bytes: f64) -> Result<()> {
-    if bytes > MAX_RESULT_BYTES { exec_err!("{name} may make over 16 MiB at once, which is its limit") } else { Ok(()) }
+    if bytes > MAX_RESULT_BYTES {
+        exec_err!("{name} was given values that are too large; its limit is 16 MiB for a batch of rows")
+    } else {
+        Ok(())
+    }
 }
 
 /// Refuses a large constant that would be copied for each row.
@@ -120,6 +125,8 @@ impl Limited {
                 products(filling.first().map_or(Ok(vec![16.0; rows]), sizes)?, numbers(length)?)
             }
             ("replace" | "regexp_replace", [text, _, replacement, ..]) => products(sizes(text)?, sizes(replacement)?),
+            // It takes time and not memory, and cannot be interrupted.
+            ("levenshtein", [a, b]) => products(sizes(a)?, sizes(b)?) / 32.0,
             ("array_to_string", [list, separator, ..]) => products(sizes(list)?, sizes(separator)?) / 4.0,
             (_, [end]) => products(vec![8.0; rows], numbers(end)?),
             (_, [start, end, step @ ..]) => {

@@ -3,6 +3,7 @@
 //! - Beside a float, a decimal becomes a float, and not the other way round.
 //! - Dividing decimals gives a float, rather than cutting digits off.
 //! - Beside a time, a text, a date or a time without a zone is read in that time's zone.
+//! - A text that is compared with a decimal keeps its own places.
 //! - Seconds since 1970 name the same instant in every zone.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
@@ -35,11 +36,16 @@ impl AnalyzerRule for Harmonise {
 pub(super) fn rewrite_expressions(plan: LogicalPlan, rewrite: &dyn Fn(Expr, &DFSchema) -> Expr) -> Result<LogicalPlan> {
     let rewritten = plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-        let plan = plan.map_expressions(|expr| {
+        let rewrite_one = |expr: Expr| {
             let name = names.save(&expr);
             Ok(expr
                 .transform_up(|expr| Ok(Transformed::yes(rewrite(expr, &schema))))?
                 .update_data(|expr| name.restore(expr)))
+        };
+        // Each member of a grouping set is a column.
+        let plan = plan.map_expressions(|expr| match expr {
+            Expr::GroupingSet(_) => expr.map_children(rewrite_one),
+            _ => rewrite_one(expr),
         })?;
         Ok(Transformed::yes(plan.data.recompute_schema()?))
     });
@@ -47,6 +53,14 @@ pub(super) fn rewrite_expressions(plan: LogicalPlan, rewrite: &dyn Fn(Expr, &DFS
 }
 
 fn harmonise(mut expr: Expr, schema: &DFSchema, zone: &str) -> Expr {
+    match &mut expr {
+        Expr::BinaryExpr(binary) if binary.op.swap().is_some() => {
+            keep_places(vec![&mut binary.left, &mut binary.right], schema)
+        }
+        Expr::Between(between) => keep_places(vec![&mut between.expr, &mut between.low, &mut between.high], schema),
+        Expr::InList(list) => keep_places(list.list.iter_mut().chain([&mut *list.expr]).collect(), schema),
+        _ => {}
+    }
     match &mut expr {
         Expr::Cast(cast) if is_zoned(cast.field.data_type()) => {
             return to_time(std::mem::take(&mut cast.expr), cast.field.data_type(), schema);
@@ -84,6 +98,19 @@ fn harmonise(mut expr: Expr, schema: &DFSchema, zone: &str) -> Expr {
         _ => {}
     }
     expr
+}
+
+fn keep_places(operands: Vec<&mut Expr>, schema: &DFSchema) {
+    let is = |operand: &Expr, test: fn(&DataType) -> bool| operand.get_type(schema).is_ok_and(|kind| test(&kind));
+    if !operands.iter().any(|operand| is(operand, DataType::is_decimal)) {
+        return;
+    }
+    for operand in operands.into_iter().filter(|operand| is(operand, DataType::is_string)) {
+        let text = operand.as_literal().and_then(|value| value.try_as_str()?);
+        let places = text.map_or(18, |text| text.trim().split_once('.').map_or(0, |(_, places)| places.len().min(36)));
+        let digits = text.map_or(38, |text| text.len().clamp(1, 38));
+        *operand = cast(std::mem::take(operand), DataType::Decimal128(digits as u8, places as i8));
+    }
 }
 
 fn is_zoned(kind: &DataType) -> bool {

@@ -6,6 +6,7 @@ mod aggregation;
 mod allowance;
 mod by_rows;
 mod checked;
+mod detours;
 mod execution;
 mod growth;
 mod harmonise;

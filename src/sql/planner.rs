@@ -25,7 +25,7 @@ use datafusion::sql::sqlparser::ast;
 
 use super::checked::CheckedArithmetic;
 use super::harmonise::Harmonise;
-use super::{Allowance, aggregate, collect, growth, runtime, scalar, syntax, timestamp_type};
+use super::{Allowance, aggregate, collect, detours, growth, runtime, scalar, syntax, timestamp_type};
 use crate::time::{Micros, Zone};
 
 struct Functions {
@@ -165,6 +165,7 @@ impl Planner {
     }
 
     pub fn run(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
+        let plan = &detours::add(plan.clone())?;
         collect(self.state.create_physical_plan(plan), self.state.task_ctx(), &self.memory)
     }
 }

@@ -240,7 +240,9 @@ impl VisitorMut for Rewriter<'_> {
         } else if let Some(Err(error)) = self.tables.as_mut().map(|rewrite| rewrite(table)) {
             self.result = Err(error.to_string());
         } else if let (TableFactor::Table { name, args: Some(_), .. }, None) = (table, &self.tables) {
-            self.result = Err(format!("{name} takes no arguments; a summary does, as in by_city('1 hour')"));
+            self.result = Err(format!(
+                "in FROM only a summary takes arguments, as in by_city('1 hour'), and {name} is none; for a list, use unnest(…)"
+            ));
         }
         ControlFlow::Continue(())
     }
@@ -267,6 +269,14 @@ impl VisitorMut for Rewriter<'_> {
                     && let [FunctionArg::Unnamed(star @ FunctionArgExpr::Wildcard)] = &mut list.args[..]
                 {
                     *star = FunctionArgExpr::Expr(Expr::value(Value::Number("1".to_owned(), false)));
+                }
+            }
+            Expr::Function(function) if ["to_char", "date_format"].contains(&function_name(function).as_str()) => {
+                if let FunctionArguments::List(list) = &function.args
+                    && let [_, FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Value(format)))] = &list.args[..]
+                    && matches!(&format.value, Value::SingleQuotedString(format) if !format.contains('%'))
+                {
+                    self.result = Err("to_char takes a strftime format, such as '%Y-%m'".to_owned());
                 }
             }
             // The parser takes all that follows for the right-hand side.

@@ -43,13 +43,22 @@ impl Surroundings {
     /// Takes note of a row that stands for `odds` events, or would if it were drawn.
     pub fn add(&mut self, value: Option<f64>, odds: f64) {
         if odds > 1.0 {
-            let reach = value.unwrap_or(0.0) * odds;
             (self.drawn, self.weight) = (self.drawn + 1.0, self.weight.max(odds));
-            (self.gain, self.loss) = (self.gain.max(reach), self.loss.max(-reach));
         }
-        if let Some(value) = value {
-            (self.least, self.greatest) = (self.least.min(value), self.greatest.max(value));
+        value.into_iter().for_each(|value| self.allow(value, odds));
+    }
+
+    /// Takes note that events like such a row may have this value.
+    pub fn allow(&mut self, value: f64, odds: f64) {
+        if odds > 1.0 {
+            (self.gain, self.loss) = (self.gain.max(value * odds), self.loss.max(-value * odds));
         }
+        (self.least, self.greatest) = (self.least.min(value), self.greatest.max(value));
+    }
+
+    /// Whether events have been missed, and the rest show nothing of how values vary.
+    pub fn is_blind(&self) -> bool {
+        self.weight > 1.0 && self.least >= self.greatest
     }
 
     pub fn merge(self, other: &Surroundings) -> Surroundings {

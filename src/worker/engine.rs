@@ -136,8 +136,21 @@ impl Engine {
     /// Compares the live tasks with their topics, while none is reading, and stops those that face a
     /// gap unless that is accepted. Returns the partitions' ends.
     pub fn survey(&self, accepts_gaps: bool) -> Result<Ends> {
+        self.survey_topics(self.tasks().topics(), accepts_gaps)
+    }
+
+    /// For a run without end. A source that has been deleted does not keep it from the others.
+    pub fn survey_what_is_there(&self, accepts_gaps: bool) -> Result<Ends> {
+        let mut present = Vec::new();
+        for name in self.tasks().topics() {
+            present.extend(self.log.describe(&name)?.map(|_| name));
+        }
+        if present.is_empty() { self.survey(accepts_gaps) } else { self.survey_topics(present, accepts_gaps) }
+    }
+
+    fn survey_topics(&self, topics: Vec<String>, accepts_gaps: bool) -> Result<Ends> {
         let (tasks, mut ends) = (self.tasks(), Ends::new());
-        for name in tasks.topics() {
+        for name in topics {
             let topic = self.log.existing(&name)?;
             self.cluster.iter().try_for_each(|cluster| cluster.partitions(&name).map(drop))?;
             tasks.survey(&name, &topic, accepts_gaps)?;

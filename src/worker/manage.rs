@@ -55,6 +55,11 @@ impl Engine {
                 self.settled(stop, |all| all.what_is_lost(build))?
             ));
         }
+        for build in
+            doomed.iter().filter(|build| builds.summary(**build).is_index()).map(|build| &catalog.builds[build])
+        {
+            lines.push(format!("an index of {} will be deleted, and with the last one its changelog", build.topic));
+        }
         if catalog.previous.iter().any(|edition| edition.builds.values().any(|build| doomed.contains(build))) {
             lines.push("`rekap rollback` will no longer reach the pipelines that used it".to_owned());
         }

@@ -1,8 +1,9 @@
 //! How the whole pipeline and its workers stand.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
@@ -12,6 +13,8 @@ use crate::operator::Reject;
 use crate::query::Status;
 
 const RECENT_REJECTS: usize = 5;
+/// A worker that has died is a member until its session ends.
+const DEATH_WAIT: Duration = Duration::from_secs(12);
 
 /// All that `rekap status` shows.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,12 +66,27 @@ impl Engine {
         shares.into_iter().map(|(_, sight)| sight).collect()
     }
 
-    /// Whether any other worker answers. One that refuses to is an error.
+    /// Whether any other worker answers. One that refuses to, or runs out of reach, is an error.
     pub fn has_peers(&self) -> Result<bool> {
-        let sights = self.sights();
-        let has_peers = sights.iter().any(Result::is_ok);
-        let refusal = sights.into_iter().filter_map(Result::err).find(|error| !error.is::<super::Unsettled>());
-        refusal.map_or(Ok(has_peers), Err)
+        let deadline = Instant::now() + DEATH_WAIT;
+        loop {
+            let (answers, mut errors): (Vec<_>, Vec<_>) = self.sights().into_iter().partition(Result::is_ok);
+            errors.sort_by_key(|error| error.as_ref().is_err_and(|error| error.is::<super::Unsettled>()));
+            let (Some(Err(error)), Some(cluster)) = (errors.into_iter().next(), &self.cluster) else {
+                return Ok(!answers.is_empty());
+            };
+            if !error.is::<super::Unsettled>() {
+                return Err(error);
+            } else if !answers.is_empty() || !cluster.has_listening_member(&self.tasks().all_places()?)? {
+                return Ok(!answers.is_empty());
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "workers are running, but {error:#}. Give --url for one that can be reached, and for TLS --tls-ca"
+            );
+            std::thread::sleep(Duration::from_millis(250));
+            cluster.forget_claims();
+        }
     }
 
     pub(super) fn is_replaying_elsewhere(&self) -> bool {

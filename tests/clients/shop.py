@@ -42,8 +42,10 @@ def eventually(holds: Callable[[], object]) -> None:
 
 
 class Shop:
-    def __init__(self, folder: Path, token: str | None, *options: str) -> None:
+    def __init__(self, folder: Path, token: str | None, *options: str, zone: str = "UTC") -> None:
         self.folder, self.token, self.options = folder, token, options
+        pipeline = (PROJECT / "examples/shop.sql").read_text()
+        (folder / "shop.sql").write_text(pipeline.replace("format = 'json'", f"time_zone = '{zone}'"))
         self.environment = {"HOME": str(folder), "TERM": "xterm"} | ({"REKAP_TOKEN": token} if token else {})
 
     def call(self, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
@@ -52,7 +54,7 @@ class Shop:
     def __enter__(self) -> Self:
         lines = [json.dumps(sale, default=str) for sale in SALES] + [MARKUP]
         assert self.call("produce", "sales", "--partitions", "2", stdin="\n".join(lines).encode()).returncode == 0
-        assert self.call("run", str(PROJECT / "examples/shop.sql"), "--until-end").returncode == 3
+        assert self.call("run", "shop.sql", "--until-end").returncode == 3
         log = self.folder / "log.txt"
         command = [REKAP, "run", "--listen", "127.0.0.1:0", "--pg-listen", "127.0.0.1:0", *self.options]
         with log.open("w") as output:

@@ -64,11 +64,12 @@ def test_a_query_ends_with_its_caller(shop: Shop) -> None:
 def test_bad_queries_meet_limits_and_do_not_stall_ingestion(tmp_path: Path) -> None:
     with Shop(tmp_path, TOKEN, "--query-timeout", "2s", "--memory", "256MiB") as shop:
         assert "--memory" in ask(shop, "SELECT * FROM sales a, sales b ORDER BY a.ts")["error"]
-        doubled = "SELECT repeat('x', 1000) AS s"
-        for _ in range(24):
+        doubled = "SELECT repeat('x', 1000000) AS s"
+        for _ in range(12):
             doubled = f"SELECT s || s AS s FROM ({doubled})"
-        for huge in ["SELECT repeat('x', 2000000000)", "SELECT range(2000000000)", f"SELECT length(s) FROM ({doubled})"]:
-            assert "error" in ask(shop, huge)
+        slow = "SELECT levenshtein(repeat('a', 200000), repeat('b', 200000))"
+        for huge in ["SELECT repeat('x', 2000000000)", "SELECT range(2000000000)", f"SELECT length(s) FROM ({doubled})", slow]:
+            assert "too large" in ask(shop, huge)["error"]
         peak = int(Path(f"/proc/{shop.process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
         assert peak < (256 + 150) << 10
         assert "--query-timeout" in ask(shop, ENDLESS)["error"]

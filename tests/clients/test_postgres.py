@@ -52,6 +52,17 @@ def test_values_go_in_and_come_out_as_they_are(shop: Shop, binary: bool, mark: s
         assert best == [{"value": "p0", "count": 4938, "lower": 4938, "upper": 4938}]
 
 
+def test_times_and_texts_mean_the_same_in_any_form(tmp_path: Path) -> None:
+    texts = ["", "a,b", 'q"\\', "it''s", " {x}\n", None]
+    with Shop(tmp_path, None, zone="Asia/Tokyo") as shop, shop.connect() as connection:
+        for mark in ["%t", "%b"]:
+            sql = f"SELECT count(*) FROM sales WHERE city = 'Oslo' AND ts >= {mark}"
+            for time in [SECOND_DAY, SECOND_DAY.replace(hour=9, tzinfo=None)]:
+                assert connection.execute(sql, [time]).fetchall() == [(len(LATER_IN_OSLO),)]
+            for text in texts[:-1]:
+                assert connection.execute(f"SELECT {mark} = ANY({mark})", [text, texts]).fetchall() == [(True,)]
+
+
 def test_a_statement_is_described_before_it_has_values(shop: Shop) -> None:
     with shop.connect() as connection:
         raw = connection.pgconn

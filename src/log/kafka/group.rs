@@ -170,6 +170,16 @@ impl Group {
         Ok(found.elements().into_iter().filter_map(commit).collect())
     }
 
+    /// Whether it has a member that is not `instance`.
+    pub fn has_others(&self, instance: &str) -> Result<bool> {
+        let listed = self.consumer.fetch_group_list(Some(&self.name), TIMEOUT)?;
+        Ok(listed
+            .groups()
+            .iter()
+            .flat_map(|group| group.members())
+            .any(|member| !member.id().starts_with(&format!("{instance}-"))))
+    }
+
     /// Each partition's end, counting records whose transactions are still open.
     pub fn high_watermarks(&self, topic: &str, partitions: i32) -> Result<Vec<i64>> {
         admin::offsets(&self.consumer, topic, partitions, Offset::End)

@@ -104,7 +104,18 @@ fn consumer(mut config: ClientConfig, listener: Listener) -> Result<BaseConsumer
 /// Leaves out the value that the library's own message would show, since it may be a secret.
 fn settings_error(error: KafkaError) -> anyhow::Error {
     match error {
-        KafkaError::ClientConfig(_, reason, key, _) => anyhow!("the Kafka setting {key} is wrong: {reason}"),
+        // A slip of the pen can put a secret into any value.
+        KafkaError::ClientConfig(_, reason, key, _) if reason.contains("No such") => {
+            anyhow!("the Kafka setting {key} is wrong: {reason}")
+        }
+        KafkaError::ClientConfig(_, reason, key, value) => {
+            let is_quoted =
+                reason.contains("Invalid value") || reason.contains("Unsupported value") || reason.contains(&value);
+            anyhow!(
+                "the Kafka setting {key} is wrong: {}",
+                if is_quoted { "it cannot have that value" } else { &reason }
+            )
+        }
         other => anyhow!("the Kafka settings are wrong: {other}"),
     }
 }
@@ -153,6 +164,10 @@ impl Log for KafkaLog {
     fn follower(&self, buffer_bytes: usize) -> Result<Box<dyn Reader>> {
         Ok(Box::new(reader::KafkaReader::new(self, buffer_bytes, true)?))
     }
+}
+
+pub fn is_unknown_member(error: &anyhow::Error) -> bool {
+    error.downcast_ref().and_then(KafkaError::rdkafka_error_code) == Some(RDKafkaErrorCode::UnknownMemberId)
 }
 
 /// Whether the brokers have refused, so that trying again is of no use.

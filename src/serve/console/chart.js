@@ -68,7 +68,7 @@ export function chart(title, series, hasBands) {
   }
 
   const keys = series.map(([name, points], at) => {
-    const [group, key] = [shape("g", {}), element("span", "key", name)];
+    const [group, key] = [shape("g", {}), element("span", "key", name || "(empty)")];
     for (const styled of [group, key]) styled.style.setProperty("--series", COLOURS[at]);
     /** @type {(run: Point[], side: "value" | "lower" | "upper") => string[]} */
     const path = (run, side) => run.map((point) => `${x(point.time)},${y(point[side])}`);
@@ -82,7 +82,7 @@ export function chart(title, series, hasBands) {
       }
     }
     drawing.append(group);
-    return name ? key : "";
+    return name || series.length > 1 ? key : "";
   });
   return element("figure", "", element("figcaption", "", element("strong", "", title), ...keys), drawing);
 }

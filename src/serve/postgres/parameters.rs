@@ -61,17 +61,30 @@ pub fn bind<S: Clone>(sql: &str, portal: &Portal<S>, promised: &[Type]) -> Resul
         bail!("parameters are a list")
     };
     let written = |(at, value): (usize, &ScalarAndMetadata)| {
-        // The library undoes escapes that a parameter does not have.
+        let is_instant =
+            portal.statement.parameter_types.get(at).and_then(Option::as_ref).or(kinds[at]) == Some(&Type::TIMESTAMPTZ);
         let sent = portal.parameters[at].as_ref().filter(|_| portal.parameter_format.is_text(at));
+        // The library drops a time's zone, and undoes escapes that a text does not have.
         match (sent.map(|bytes| str::from_utf8(bytes)).transpose()?, value.value()) {
-            (Some(text), ScalarValue::Utf8(_)) => literal(&text.into()),
-            (Some(text), ScalarValue::List(_)) if ["\\", "''", "\"NULL\""].iter().any(|odd| text.contains(odd)) => {
-                bail!("send ${} in binary form, since this array has escapes", at + 1)
+            (_, ScalarValue::TimestampMicrosecond(time, _)) if is_instant => {
+                literal(&ScalarValue::TimestampMicrosecond(*time, Some("UTC".into())))
             }
+            (Some(text), ScalarValue::Utf8(_)) => literal(&text.into()),
+            (Some(text), ScalarValue::List(list)) if list.value_type() == DataType::Utf8 => list_of_texts(text),
             (_, value) => literal(value),
         }
     };
     substitute(sql, &values.iter().enumerate().map(written).collect::<Result<Vec<_>>>()?)
+}
+
+fn list_of_texts(array: &str) -> Result<String> {
+    let items = array.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).filter(|items| !items.starts_with('{'));
+    let items =
+        items.filter(|items| !items.to_uppercase().contains("\"NULL\"")).context("send this array in binary form")?;
+    let mut reader = csv::ReaderBuilder::new().has_headers(false).escape(Some(b'\\')).from_reader(items.as_bytes());
+    let items = reader.records().next().transpose()?.unwrap_or_default();
+    let item = |text: &str| literal(&(!text.eq_ignore_ascii_case("NULL")).then_some(text).into());
+    Ok(format!("[{}]", items.iter().map(item).collect::<Result<Vec<_>>>()?.join(", ")))
 }
 
 /// With values that are good enough to plan it by.

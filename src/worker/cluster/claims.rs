@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::Cluster;
 use super::holdings::Phase;
+use super::{Cluster, Fatal};
 use crate::log::{Commits, Place};
+
+const PROGRESS_NOTE: &str = "rekap";
 
 /// How far a source's partition is committed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -62,12 +64,32 @@ impl Cluster {
     /// Commits the sources' own offsets, for Kafka's tools.
     pub(super) fn show_progress<'a>(&self, places: impl Iterator<Item = &'a Place>) {
         let held = self.holdings.all();
-        let offset =
-            |place: &Place| Some((place.clone(), (held.get(place)?.mark.as_ref()?.next_offset, String::new())));
+        let offset = |place: &Place| {
+            Some((place.clone(), (held.get(place)?.mark.as_ref()?.next_offset, PROGRESS_NOTE.to_owned())))
+        };
         let commits: Commits = places.filter_map(offset).collect();
         if !commits.is_empty() {
             self.group.commit_unchecked(&commits);
         }
+    }
+
+    /// Another program would lose its place in `source`, if it has a group of this name.
+    pub(super) fn check_group_is_free(&self, source: &str, partitions: i32) -> Result<()> {
+        let places: Vec<_> = (0..partitions).map(|partition| (source.to_owned(), partition)).collect();
+        // A denial looks like silence here, and joining the group will name it.
+        let (name, committed) = (&self.names.0, self.group.committed(&places).unwrap_or_default());
+        ensure!(
+            committed.values().all(|(_, note)| note == PROGRESS_NOTE),
+            Fatal(format!(
+                "another program reads {source} as the consumer group {name}; give the pipeline another name"
+            ))
+        );
+        Ok(())
+    }
+
+    /// Whether a worker that has said where it listens may still be running.
+    pub fn has_listening_member(&self, places: &[Place]) -> Result<bool> {
+        Ok(self.addresses(places).iter().any(Result::is_ok) && self.group.has_others(&self.instance)?)
     }
 
     pub(super) fn read_claims(&self, places: &[Place]) -> Result<BTreeMap<Place, Claim>> {

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::{Cluster, Lease, Mark, is_fatal};
 use crate::codec;
-use crate::log::{Commits, Place, Transactor};
+use crate::log::{Commits, Place, Transactor, is_unknown_member};
 use crate::store::changelog::{self, Stamp};
 use crate::store::{Checkpoint, Notes, keys};
 
@@ -48,6 +48,11 @@ impl Cluster {
                     return Ok(());
                 }
                 Err(error) if is_fatal(&error) => return Err(error),
+                Err(error) if is_unknown_member(&error) => {
+                    self.metrics.commit_failures.inc();
+                    tracing::warn!("the consumer group has dropped this worker, and refused its checkpoint");
+                    changes.iter().for_each(|change| self.holdings.oust(change.lease));
+                }
                 Err(error) => {
                     self.metrics.commit_failures.inc();
                     if failing_since.is_none() {

@@ -77,7 +77,11 @@ impl Cluster {
         if self.uploader() == Some(id) {
             self.upload(stop)?;
         } else if self.uploader().is_some() {
-            tracing::info!("waiting for another worker to finish uploading the history of {}", self.names.0);
+            tracing::warn!(
+                "waiting for another worker to finish uploading the history of {}. If it has stopped, start it again; \
+                 if its directory is lost, `rekap drop --pipeline` and run from a backup",
+                self.names.0
+            );
         }
         while self.uploader().is_some() {
             ensure!(!stop(), "stopped before the history was there");

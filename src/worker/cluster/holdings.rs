@@ -10,6 +10,8 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Mark;
 use crate::log::Place;
 
+const REJOIN_WAIT: Duration = Duration::from_secs(60);
+
 /// The right to commit a partition, from one restore until the partition moves or its commits fail.
 #[derive(Debug, Default)]
 pub struct Lease {
@@ -50,6 +52,8 @@ pub struct Holdings {
     turns: Mutex<BTreeMap<Place, Arc<Mutex<()>>>>,
     /// Whether the group has taken this worker in, since it started or was last dropped.
     pub(super) is_member: AtomicBool,
+    /// When a commit found that the group does not know this worker, if it has not been taken in since.
+    ousted_at: Mutex<Option<Instant>>,
 }
 
 impl Holdings {
@@ -90,7 +94,7 @@ impl Holdings {
     /// Whether it is a member, and other workers can ask it about all that it has been given.
     pub fn are_ready(&self) -> bool {
         let is_ready = |holding: &Holding| matches!(holding.phase, Phase::Claimed | Phase::Leaving);
-        self.is_member.load(Relaxed) && self.held.lock().values().all(is_ready)
+        self.may_claim() && self.held.lock().values().all(is_ready)
     }
 
     /// Changes a holding, unless its partition has moved since `lease` was given.
@@ -106,7 +110,22 @@ impl Holdings {
         });
     }
 
+    /// The group's own word of that may be waiting behind a handover, which is waiting for the commit.
+    pub(super) fn oust(&self, lease: &Lease) {
+        let held = self.held.lock();
+        if lease.is_valid() {
+            *self.ousted_at.lock() = Some(Instant::now());
+            held.values().for_each(|holding| holding.lease.end_within(Duration::ZERO));
+        }
+    }
+
+    /// A claim that is made while it joins again would get this instance fenced for good.
+    pub(super) fn may_claim(&self) -> bool {
+        self.is_member.load(Relaxed) && self.ousted_at.lock().is_none_or(|ousted| ousted.elapsed() > REJOIN_WAIT)
+    }
+
     pub(super) fn take(&self, places: impl IntoIterator<Item = Place>) {
+        *self.ousted_at.lock() = None;
         let fresh = |place| (place, Holding { lease: Arc::default(), phase: Phase::Restoring, mark: None });
         self.held.lock().extend(places.into_iter().map(fresh));
     }

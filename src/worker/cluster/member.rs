@@ -187,7 +187,7 @@ impl Member<'_> {
 
     fn take_partitions(&self) -> Result<()> {
         let (engine, cluster) = (self.engine, self.cluster);
-        if !cluster.holdings.is_member.load(Relaxed) {
+        if !cluster.holdings.may_claim() {
             return Ok(());
         }
         cluster.holdings.renew();

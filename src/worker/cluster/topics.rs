@@ -50,6 +50,7 @@ impl Cluster {
             stored = self.store.cursor().partitions(build)?.last().map_or(stored, |last| stored.max(last + 1));
         }
         let partitions = self.kafka.describe(source)?.map_or(stored, |topic| stored.max(topic.partitions.len() as i32));
+        self.check_group_is_free(source, partitions)?;
         let changelog = self.create(&self.names.changelog(source), partitions, &CHANGELOG_SETTINGS)?;
         if changelog.partitions.len() < partitions as usize {
             self.kafka.grow_topic(&self.names.changelog(source), partitions)?;
@@ -151,7 +152,12 @@ impl Cluster {
     pub fn drop_pipeline(&self, confirmed: bool) -> Result<Vec<String>> {
         let (name, catalog) = (&self.names.0, self.names.catalog());
         let mut topics = self.kafka.topics_named(&self.names.changelog(""))?;
-        topics.extend(self.kafka.describe(&catalog)?.map(|_| catalog));
+        let (found, is_linked) = (self.kafka.describe(&catalog)?, self.link.lock().is_some());
+        ensure!(
+            !is_linked || found.as_ref().is_none_or(|found| found.id == self.catalog_id()),
+            "the pipeline {name} in Kafka is not the one that this directory followed; to drop it, give another --data-dir"
+        );
+        topics.extend(found.map(|_| catalog));
         if confirmed {
             // A worker that has crashed is a member until its session ends.
             let is_deleted = |_| match self.kafka.delete_group(name) {
