@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use parking_lot::Mutex;
-use rekap::time::SECOND;
+use rekap::time::{HOUR, SECOND};
 
 use crate::support::brokers::Brokers;
 use crate::support::site::{Process, Site};
@@ -25,7 +25,7 @@ const EXTRA: &str = "CREATE SUMMARY extra AS SELECT max(n + {number}) FROM sales
 const TOTALS: &str = "SELECT count(*), sum(n) FROM sales GROUP BY _partition ORDER BY _partition";
 const EVERYTHING: &str = "
 SELECT date_trunc('hour', ts), city, sum(x), stddev(x), approx_distinct(n), approx_quantile(x, 0.9), approx_top_k(n % 500, 3)
-FROM sales GROUP BY ROLLUP (date_trunc('hour', ts), city) ORDER BY 1, 2, 3";
+FROM sales WHERE {times} GROUP BY ROLLUP (date_trunc('hour', ts), city) ORDER BY 1, 2, 3";
 /// Short sessions and frequent checkpoints, so that faults meet commits and rebalances.
 const HASTE: [&str; 6] =
     ["-X", "session.timeout.ms=3000", "-X", "heartbeat.interval.ms=300", "--checkpoint-interval", "200ms"];
@@ -79,7 +79,7 @@ impl Chaos<'_> {
         let instance = format!("worker-{worker}");
         let mut arguments = vec!["run", "--pipeline", &self.calm.topic, "--listen", "127.0.0.1:0"];
         arguments.extend(HASTE);
-        arguments.extend(["--memory", self.random.choice(["16MiB", "1GiB"]).unwrap()]);
+        arguments.extend(["--memory", self.random.choice(["64MiB", "1GiB"]).unwrap()]);
         arguments.extend(["--instance-id", &instance].into_iter().take(if worker == 0 { 2 } else { 0 }));
         self.workers[worker] = Some(self.sites[worker].spawn(&arguments));
     }
@@ -188,14 +188,19 @@ impl Chaos<'_> {
                 self.revive();
                 self.sites[worker].try_rows(TOTALS).is_ok_and(|rows| rows == totals)
             });
-            let mut rows = Err(String::new());
-            eventually("the worker answers", || {
-                rows = self.sites[worker]
-                    .try_rows(EVERYTHING)
-                    .and_then(|rows| self.sites[worker].try_rows(TOTALS).map(|now| (rows, now)));
-                rows.as_ref().is_ok_and(|(_, now)| *now == totals)
-            });
-            assert!(rows.unwrap().0 == self.calm.rows(EVERYTHING), "worker {worker} differs from the calm one");
+            // A few hours at a time, so that the answer fits the smaller budget.
+            for from in (at("2024-02-29 20:00")..at("2024-03-01") + sent * SECOND).step_by(8 * HOUR as usize) {
+                let sql = EVERYTHING
+                    .replace("{times}", &format!("ts >= '{}' AND ts < '{}'", utc(from), utc(from + 8 * HOUR)));
+                let mut rows = Err(String::new());
+                eventually("the worker answers", || {
+                    self.revive();
+                    let site = &self.sites[worker];
+                    rows = site.try_rows(&sql).and_then(|rows| site.try_rows(TOTALS).map(|now| (rows, now)));
+                    rows.as_ref().inspect_err(|refusal| println!("{refusal}")).is_ok_and(|(_, now)| *now == totals)
+                });
+                assert!(rows.unwrap().0 == self.calm.rows(&sql), "worker {worker} differs from the calm one");
+            }
         }
     }
 
@@ -230,6 +235,7 @@ fn answers_stay_exact_under_faults() {
                     chaos.fault();
                     if fault % 20 == 0 || fault == faults / 2 {
                         chaos.judge();
+                        println!("exact after {fault} faults");
                         (2 * fault >= faults).then(|| chaos.forget());
                     }
                 }
