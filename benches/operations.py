@@ -43,6 +43,7 @@ def timed(folder: Path, *arguments: str, stdin: bytes = b"") -> float:
 @contextmanager
 def worker(folder: Path, *arguments: str) -> Iterator[str]:
     """Gives the worker's URL."""
+    (folder / "rekap-data/worker").unlink(missing_ok=True)
     process = subprocess.Popen([REKAP, "run", *arguments, "--listen", "127.0.0.1:0"], cwd=folder, stderr=subprocess.DEVNULL)
     try:
         while not (folder / "rekap-data/worker").exists() and process.poll() is None:

@@ -54,6 +54,15 @@ def ask(connection: http.client.HTTPConnection, sql: str) -> Any:
     return answer["rows"] if "rows" in answer else sys.exit(answer["error"])
 
 
+def await_calm() -> None:
+    """After a bulk load RocksDB compacts for a while, which is not what is timed."""
+    for _ in range(300):
+        before = float(Path("/proc/uptime").read_text().split()[1])
+        time.sleep(1)
+        if float(Path("/proc/uptime").read_text().split()[1]) - before > multiprocessing.cpu_count() - 0.3:
+            return
+
+
 def month_of_sales() -> Path:
     generator = CACHE / "month.sql"
     CACHE.mkdir(parents=True, exist_ok=True)
@@ -100,6 +109,7 @@ def history(folder: Path) -> None:
         port = unused.getsockname()[1]
     with worker(folder, "--pg-listen", f"127.0.0.1:{port}") as url:
         web, postgres = http.client.HTTPConnection(url.removeprefix("http://")), psycopg.connect(host="127.0.0.1", port=port)
+        await_calm()
         times["Rekap, the first time"] = []
         for sql in (EXACT, OUR_SKETCHES):
             started = time.perf_counter()

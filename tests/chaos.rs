@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -87,12 +87,12 @@ impl Chaos<'_> {
     /// Only a worker that found no broker at its start may end by itself.
     fn revive(&mut self) {
         for worker in 0..3 {
-            if self.workers[worker].as_mut().is_some_and(|process| process.child.try_wait().unwrap().is_some()) {
+            if let Some(end) = self.workers[worker].as_mut().and_then(|process| process.child.try_wait().unwrap()) {
                 let log = self.sites[worker].log();
                 let last = log.lines().last().unwrap_or_default();
                 assert!(
                     ["cannot look up topic", "cannot read the", "locked"].iter().any(|why| last.contains(why)),
-                    "{log}"
+                    "a worker ended with {end}:\n{log}"
                 );
                 *self.counts.entry("(starts that failed)").or_default() += 1;
                 self.workers[worker] = None;
@@ -184,9 +184,15 @@ impl Chaos<'_> {
         let totals = vec![format!("{sent},{}", (0..sent).sum::<i64>()); PARTITIONS].join("\n");
         self.calm.await_rows(TOTALS, &totals);
         for worker in 0..3 {
+            let began = Instant::now();
             eventually("the worker has every total", || {
                 self.revive();
-                self.sites[worker].try_rows(TOTALS).is_ok_and(|rows| rows == totals)
+                let rows = self.sites[worker].try_rows(TOTALS);
+                if began.elapsed() > Duration::from_secs(45) {
+                    println!("{rows:?} for {sent}\n{}", self.sites[worker].call_with(&["status"], b"").stdout);
+                    sleep(Duration::from_secs(5));
+                }
+                rows.is_ok_and(|rows| rows == totals)
             });
             // A few hours at a time, so that the answer fits the smaller budget.
             for from in (at("2024-02-29 20:00")..at("2024-03-01") + sent * SECOND).step_by(8 * HOUR as usize) {
