@@ -46,9 +46,8 @@ impl Completer for Words {
 impl Validator for Words {
     fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
         let text = context.input().trim();
-        let is_last = |(token, _): &(Token, _)| !matches!(token, Token::Whitespace(_));
-        let is_ended = syntax::tokens(text)
-            .is_ok_and(|tokens| tokens.into_iter().rfind(is_last).is_none_or(|(last, _)| last == Token::SemiColon));
+        let is_ended =
+            syntax::tokens(text).is_ok_and(|tokens| tokens.last().is_none_or(|(last, _)| *last == Token::SemiColon));
         let is_command = text.starts_with('\\') || ["exit", "quit", "help"].contains(&text);
         Ok(if is_ended || is_command { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Column;
 use datafusion::logical_expr::expr::AggregateFunction;
@@ -136,13 +136,12 @@ impl Summary {
             !call.params.distinct,
             "{name}(DISTINCT {argument}) has no bound on its state; use approx_distinct({argument}), or group by {argument}"
         );
-        let request =
-            sql::request_of(call).map_err(|error| anyhow!(sql::message(&error)))?.with_context(|| match name {
-                "median" | "percentile_cont" => {
-                    format!("{name} has no bound on its state; use approx_quantile({argument}, 0.5)")
-                }
-                _ => format!("a summary cannot keep {name}; it keeps {}", Summary::FUNCTIONS),
-            })?;
+        let request = sql::request_of(call).map_err(sql::explain)?.with_context(|| match name {
+            "median" | "percentile_cont" => {
+                format!("{name} has no bound on its state; use approx_quantile({argument}, 0.5)")
+            }
+            _ => format!("a summary cannot keep {name}; it keeps {}", Summary::FUNCTIONS),
+        })?;
         let measure = Measure::of(call, request.kind, &self.source)?;
         if !self.measures.contains(&measure) {
             self.measures.push(measure);

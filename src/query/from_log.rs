@@ -106,7 +106,17 @@ impl Rewriter<'_> {
             )));
         }
         let (log, allowance, findings) = (self.cells.log(), self.allowance.clone(), self.findings.clone());
-        Ok(Ok(Arc::new(Scan { source: source.clone(), log, spans, starts, is_open_ended, allowance, findings })))
+        let batch_records = if is_open_ended { left as usize / 8 } else { usize::MAX };
+        Ok(Ok(Arc::new(Scan {
+            source: source.clone(),
+            log,
+            spans,
+            starts,
+            is_open_ended,
+            batch_records,
+            allowance,
+            findings,
+        })))
     }
 
     /// Takes note that the scan is to be done.

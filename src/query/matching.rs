@@ -155,7 +155,7 @@ impl Match {
     }
 
     fn call(&mut self, call: &AggregateFunction, output: &FieldRef) -> Result<AggregateFunction> {
-        let request = sql::request_of(call).map_err(|error| anyhow!(sql::message(&error)))?;
+        let request = sql::request_of(call).map_err(sql::explain)?;
         if let Some(request) = request.filter(|_| !call.params.distinct)
             && let Ok(wanted) = Measure::of(call, request.kind, &self.summary.source)
         {

@@ -34,7 +34,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 pub use builds::{Builds, View};
 pub use cache::Cache;
 pub use cover::Uncovered;
@@ -59,7 +59,7 @@ use crate::format::output::Bounds;
 use crate::log::{Log, Topic};
 use crate::operator::Reject;
 use crate::pipeline::Pipeline;
-use crate::sql::{self, Allowance, Planner, syntax};
+use crate::sql::{Allowance, Planner, explain, syntax};
 use crate::store::BuildId;
 use crate::time::Micros;
 
@@ -151,10 +151,6 @@ impl Statement {
         };
         Ok(Planned { planner, plan, names, bounded, is_explained })
     }
-}
-
-fn explain(error: datafusion::error::DataFusionError) -> anyhow::Error {
-    anyhow!(sql::message(&error))
 }
 
 pub fn answer(statement: &Statement, cells: &dyn CellSource, allowance: Arc<Allowance>) -> Result<Answer> {

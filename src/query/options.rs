@@ -62,7 +62,7 @@ impl Options {
 pub fn setting(sql: &str) -> Option<(String, Option<String>)> {
     use datafusion::sql::sqlparser::tokenizer::Token;
     let word = |(token, _): (Token, _)| match token {
-        Token::Whitespace(_) | Token::SemiColon => None,
+        Token::SemiColon => None,
         Token::Word(word) => Some(word.value),
         Token::SingleQuotedString(text) => Some(text),
         other => Some(other.to_string()),

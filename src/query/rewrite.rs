@@ -110,7 +110,7 @@ impl Rewriter<'_> {
     ) -> Result<LogicalPlan> {
         let mut is_approximate = !aggregation.calls.is_empty();
         for call in &aggregation.calls {
-            let request = sql::request_of(call).map_err(|error| anyhow!(sql::message(&error)))?;
+            let request = sql::request_of(call).map_err(sql::explain)?;
             is_approximate &= request.is_some_and(|request| request.side.is_some()) && !call.params.distinct;
         }
         let (candidates, mut lacks) = self.candidates(source, aggregate, aggregation)?;

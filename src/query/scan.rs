@@ -49,6 +49,8 @@ pub struct Scan {
     pub starts: Vec<i64>,
     /// Whether it may stop early, and so was not sized up.
     pub is_open_ended: bool,
+    /// At most, so that a LIMIT can be met before a small scan limit is.
+    pub batch_records: usize,
     pub allowance: Arc<Allowance>,
     pub findings: Arc<Findings>,
 }
@@ -141,9 +143,7 @@ impl Pass<'_> {
                     };
                     for record in records.iter().take(records.count_below(end)) {
                         self.gathered.push(record);
-                        // A LIMIT may be met long before the scan limit is.
-                        let share = || scan.findings.records_left.load(Relaxed) as usize / 8;
-                        if self.gathered.is_full() || (scan.is_open_ended && self.gathered.len() >= share()) {
+                        if self.gathered.is_full() || self.gathered.len() >= scan.batch_records {
                             self.send()?;
                         }
                     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
 
@@ -81,7 +81,7 @@ fn of_aggregate(
     pipeline: &Pipeline,
 ) -> Result<Verdict> {
     let requests = aggregation.calls.iter().map(sql::request_of).collect::<Result<Vec<_>, _>>();
-    let requests = requests.map_err(|error| anyhow!(sql::message(&error)))?;
+    let requests = requests.map_err(sql::explain)?;
     let (samples, summaries): (Vec<_>, Vec<_>) = pipeline.summaries_of(source).partition(|own| own.sampler().is_some());
     let (mut verdicts, mut lacks) = (Vec::new(), Vec::new());
     for summary in summaries {

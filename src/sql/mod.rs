@@ -78,6 +78,10 @@ pub fn message(error: &DataFusionError) -> String {
     message.split("\n\tCandidate functions").next().unwrap_or_default().trim().replace('\n', " ")
 }
 
+pub fn explain(error: DataFusionError) -> anyhow::Error {
+    anyhow::anyhow!(message(&error))
+}
+
 pub fn external(error: anyhow::Error) -> DataFusionError {
     DataFusionError::Execution(format!("{error:#}"))
 }

@@ -74,7 +74,7 @@ pub fn parse_query(sql: &str) -> Result<Query> {
     Ok(query)
 }
 
-/// Each token of `sql`, with where it lies.
+/// Each token of `sql` but spaces and comments, with where it lies.
 pub fn tokens(sql: &str) -> Result<Vec<(Token, Range<usize>)>> {
     ensure!(sql.len() <= MAX_SQL_BYTES, "the SQL has {} bytes, and at most {MAX_SQL_BYTES} are allowed", sql.len());
     let tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location()?;
@@ -88,13 +88,14 @@ pub fn tokens(sql: &str) -> Result<Vec<(Token, Range<usize>)>> {
         }
         sql.len() - rest.as_str().len()
     };
-    Ok(tokens.into_iter().map(|token| (token.token, offset_of(token.span.start)..offset_of(token.span.end))).collect())
+    let tokens =
+        tokens.into_iter().filter(|token| !matches!(token.token, Token::Whitespace(_) | Token::Char('\u{feff}')));
+    Ok(tokens.map(|token| (token.token, offset_of(token.span.start)..offset_of(token.span.end))).collect())
 }
 
 /// The statements of a script, each with its offset, and without the comments before it.
 pub fn split(sql: &str) -> Result<Vec<(usize, &str)>> {
-    let mut tokens = tokens(sql)?;
-    tokens.retain(|(token, _)| !matches!(token, Token::Whitespace(_) | Token::Char('\u{feff}')));
+    let tokens = tokens(sql)?;
     let text = |statement: &[(Token, Range<usize>)]| {
         let (start, end) = (statement.first()?.1.start, statement.last()?.1.end);
         Some((start, &sql[start..end]))

@@ -3,13 +3,12 @@
 
 use std::sync::{Arc, LazyLock};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::catalog::{MemorySchemaProvider, Session, TableProvider};
 use datafusion::common::plan_err;
-use datafusion::error::DataFusionError;
 use datafusion::execution::{SessionState, SessionStateBuilder, SessionStateDefaults};
 use datafusion::logical_expr::{ColumnarValue, Expr, LogicalPlan, TableType, Volatility, create_udf};
 use datafusion::physical_plan::ExecutionPlan;
@@ -25,7 +24,7 @@ use quick_cache::sync::Cache;
 
 use crate::pipeline::Pipeline;
 use crate::query;
-use crate::sql::{self, Allowance, syntax};
+use crate::sql::{self, Allowance, explain, syntax};
 
 const DATABASE: &str = "rekap";
 const VERSION: &str = concat!("PostgreSQL 16.6 (Rekap ", env!("CARGO_PKG_VERSION"), ")");
@@ -76,10 +75,6 @@ pub struct Query {
     state: SessionState,
     plan: LogicalPlan,
     allowance: Arc<Allowance>,
-}
-
-fn explain(error: DataFusionError) -> anyhow::Error {
-    anyhow!(sql::message(&error))
 }
 
 /// Drivers write `OPERATOR(pg_catalog.=)` for `=`.

@@ -42,8 +42,7 @@ pub fn bind<S: Clone>(sql: &str, portal: &Portal<S>, promised: &[Type]) -> Resul
         !matches!(&portal.parameter_format, Format::Individual(formats) if formats.len() != count),
         "each parameter needs one format"
     );
-    let mut tokens = syntax::tokens(sql)?;
-    tokens.retain(|(token, _)| !matches!(token, Token::Whitespace(_)));
+    let tokens = syntax::tokens(sql)?;
     let of_any = |three: &[(Token, _)]| {
         number(&three[2].0).filter(|_| ["ANY", "ALL"].contains(&three[0].0.to_string().to_uppercase().as_str()))
     };

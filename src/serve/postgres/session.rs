@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray};
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::sql::sqlparser::tokenizer::Token;
 use parking_lot::Mutex;
 use pgwire::api::Type;
 use pgwire::api::portal::Format;
@@ -47,13 +46,8 @@ enum Verb {
 }
 
 fn verb(sql: &str) -> Result<Verb> {
-    let is_word = |(token, _): &(Token, _)| !matches!(token, Token::Whitespace(_));
-    let words: Vec<_> = syntax::tokens(sql)?
-        .into_iter()
-        .filter(is_word)
-        .take(6)
-        .map(|(token, _)| token.to_string().to_lowercase())
-        .collect();
+    let words: Vec<_> =
+        syntax::tokens(sql)?.into_iter().take(6).map(|(token, _)| token.to_string().to_lowercase()).collect();
     Ok(match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["begin", ..] | ["start", "transaction", ..] => Verb::Begin,
         ["rollback", "to", ..] => Verb::Begin,
