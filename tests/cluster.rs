@@ -201,6 +201,27 @@ fn a_static_member_keeps_its_partitions_and_they_are_missed_meanwhile() {
 }
 
 #[test]
+fn a_worker_gives_way_to_one_with_its_instance_id_only_if_that_stays() {
+    let [first, second] = Site::pair();
+    first.produce(&sales(0..100), 2);
+    let options = [&HASTE[..], &["--instance-id", "one"]].concat();
+    let mut worker = first.start(SALES, &options);
+    await_shares(&[&worker], 2.0);
+
+    // What is left of a killed rival looks like a request to join whose reply was lost.
+    await_shares(&[&second.start(SALES, &options)], 2.0);
+    first.produce(&sales(100..200), 2);
+    eventually("it learns that it was dropped", || first.log().contains("has dropped this worker"));
+    await_shares(&[&worker], 2.0);
+    first.await_rows(TOTALS, &totals(0..200));
+
+    let _rival = second.start(SALES, &options);
+    eventually("it ends", || worker.child.try_wait().unwrap().is_some());
+    assert_mentions(&first.log(), "with this one's --instance-id");
+    second.await_rows(TOTALS, &totals(0..200));
+}
+
+#[test]
 fn standalone_writes_nothing_and_its_history_is_uploaded_later() {
     let site = Site::kafka();
     let topic = Topic::create(&site, 2, &[]);

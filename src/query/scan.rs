@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::filter_record_batch;
@@ -55,6 +55,9 @@ pub struct Scan {
     pub findings: Arc<Findings>,
 }
 
+/// Rows, and how many records were read for them.
+type Batch = (RecordBatch, u64);
+
 pub fn loss(source: &Source, times: &Range<Micros>) -> String {
     let [from, to] = [times.start, times.end].map(|time| time::display(time, source.spelling.zone));
     format!("The log cannot help, since {} has lost records from between {from} and {to}", source.topic)
@@ -86,19 +89,24 @@ impl Scan {
                     Ok(None) => {}
                     batch => {
                         threads.push_back(thread);
-                        return batch.transpose();
+                        return batch.transpose().map(|batch| scan.pay_for(batch?));
                     }
                 }
             }
         }))
     }
 
-    fn read(
-        &self,
-        spans: &[usize],
-        expressions: &[Expr],
-        batches: &SyncSender<Result<Option<RecordBatch>>>,
-    ) -> Result<()> {
+    /// Only as it is taken, since how far the threads have read ahead is a matter of chance.
+    fn pay_for(&self, (rows, records): Batch) -> Result<RecordBatch> {
+        let spend = |left: u64| left.checked_sub(records);
+        ensure!(
+            !self.is_open_ended || self.findings.records_left.fetch_update(Relaxed, Relaxed, spend).is_ok(),
+            "the rows are not among the records that --scan-limit allows to read; raise it, or ask for a shorter range"
+        );
+        Ok(rows)
+    }
+
+    fn read(&self, spans: &[usize], expressions: &[Expr], batches: &SyncSender<Result<Option<Batch>>>) -> Result<()> {
         let buffer_bytes = READER_BYTES.min(self.allowance.limit_bytes / 4 / THREADS);
         self.allowance.take(buffer_bytes)?;
         let mut reader = self.log.reader(buffer_bytes)?;
@@ -123,7 +131,7 @@ struct Pass<'a> {
     /// Of the events that it has read, in each of the span's buckets.
     counts: Vec<i64>,
     gathered: Records,
-    batches: &'a SyncSender<Result<Option<RecordBatch>>>,
+    batches: &'a SyncSender<Result<Option<Batch>>>,
 }
 
 impl Pass<'_> {
@@ -167,13 +175,7 @@ impl Pass<'_> {
     }
 
     fn send(&mut self) -> Result<()> {
-        let (Scan { findings, is_open_ended, .. }, count) = (self.scan, self.gathered.len());
-        let spend = |left: u64| left.checked_sub(count as u64);
-        if *is_open_ended && findings.records_left.fetch_update(Relaxed, Relaxed, spend).is_err() {
-            bail!(
-                "the rows are not among the records that --scan-limit allows to read; raise it, or ask for a shorter range"
-            );
-        }
+        let (findings, count) = (&self.scan.findings, self.gathered.len());
         let events = self.events.read(&self.gathered, 0..count)?;
         self.gathered.clear();
         let (Span { buckets, times, .. }, mut bucket, mut range) = (self.span, 0, 0);
@@ -192,7 +194,7 @@ impl Pass<'_> {
             }
         }
         let rows = filter_record_batch(&events.rows, &BooleanArray::new(is_wanted, None))?;
-        self.batches.send(Ok(Some(rows))).map_err(|_| anyhow!("the query has ended"))
+        self.batches.send(Ok(Some((rows, count as u64)))).map_err(|_| anyhow!("the query has ended"))
     }
 }
 

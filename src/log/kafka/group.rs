@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -10,12 +11,13 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, ConsumerGroupMetadata};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
 use super::{KafkaLog, Listener, admin, settings_error};
 use crate::log::Place;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const RIVAL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// For each partition, an offset and a note.
 pub type Commits = BTreeMap<Place, (i64, String)>;
@@ -26,14 +28,31 @@ pub enum Rebalance {
     Assigned(Vec<Place>),
     /// They stay this member's until it has dealt with the news.
     Revoked(Vec<Place>),
-    /// Another member may have them already.
-    Lost(Vec<Place>),
+    /// Other members may have all of this one's partitions already.
+    Lost,
 }
 
 pub struct Group {
     name: String,
+    instance: String,
+    config: ClientConfig,
     /// Dropping it would wait for the brokers with no deadline.
-    consumer: ManuallyDrop<BaseConsumer<Inbox>>,
+    consumer: ManuallyDrop<Mutex<Arc<BaseConsumer<Inbox>>>>,
+    subscription: Mutex<Subscription>,
+}
+
+#[derive(Default)]
+struct Subscription {
+    topics: Vec<String>,
+    /// While it stays out of the group.
+    rival: Option<Rival>,
+}
+
+/// The member that has taken this instance's place. It is another worker, or else a trace of this one, from a
+/// request that was lost with a broker. Only a worker outlives a session.
+struct Rival {
+    member: Option<String>,
+    since: Instant,
 }
 
 #[derive(Default)]
@@ -57,7 +76,7 @@ impl ConsumerContext for Inbox {
         let places = list.elements().iter().map(|place| (place.topic().to_owned(), place.partition())).collect();
         *self.rebalance.lock() = Some(match event {
             RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS => Rebalance::Assigned(places),
-            _ if consumer.assignment_lost() => Rebalance::Lost(places),
+            _ if consumer.assignment_lost() => Rebalance::Lost,
             _ => Rebalance::Revoked(places),
         });
     }
@@ -81,57 +100,109 @@ impl Group {
             .set("isolation.level", "read_uncommitted")
             .set("partition.assignment.strategy", "cooperative-sticky");
         let consumer = config.create_with_context(Inbox::default()).map_err(settings_error)?;
-        Ok(Group { name: name.to_owned(), consumer: ManuallyDrop::new(consumer) })
+        let (consumer, subscription) = (ManuallyDrop::new(Mutex::new(Arc::new(consumer))), Mutex::default());
+        Ok(Group { name: name.to_owned(), instance: instance.to_owned(), config, consumer, subscription })
+    }
+
+    fn consumer(&self) -> Arc<BaseConsumer<Inbox>> {
+        self.consumer.lock().clone()
     }
 
     pub fn subscribe(&self, topics: &[String]) -> Result<()> {
+        let mut subscription = self.subscription.lock();
+        subscription.topics = topics.to_vec();
+        if subscription.rival.is_some() { Ok(()) } else { self.join(topics) }
+    }
+
+    fn join(&self, topics: &[String]) -> Result<()> {
         let topics: Vec<_> = topics.iter().map(String::as_str).collect();
-        self.consumer.subscribe(&topics).with_context(|| format!("cannot join the consumer group {}", self.name))
+        self.consumer().subscribe(&topics).with_context(|| format!("cannot join the consumer group {}", self.name))
     }
 
     /// Waits for news. A rebalance goes on only when `handle` has returned.
     pub fn poll(&self, wait: Duration, handle: impl FnOnce(Rebalance) -> Result<()>) -> Result<()> {
         use RDKafkaErrorCode::*;
-        if let Some(Err(error)) = self.consumer.poll(wait) {
-            let code = self.consumer.client().fatal_error().map(|(code, _)| code).or(error.rdkafka_error_code());
+        self.await_rival()?;
+        let consumer = self.consumer();
+        if let Some(Err(error)) = consumer.poll(wait) {
+            let code = consumer.client().fatal_error().map(|(code, _)| code).or(error.rdkafka_error_code());
             match code {
-                Some(FencedInstanceId) => {
-                    bail!("another worker has joined {} with this one's --instance-id", self.name)
-                }
+                // In this order, since an empty group would accept a new client's commits.
+                Some(FencedInstanceId) => return handle(Rebalance::Lost).and_then(|()| self.stand_aside()),
                 Some(
                     code @ (GroupAuthorizationFailed
                     | InconsistentGroupProtocol
                     | InvalidSessionTimeout
                     | GroupMaxSizeReached),
                 ) => bail!("cannot join the consumer group {}: {code}", self.name),
-                _ if self.consumer.client().fatal_error().is_some() => bail!("consumer group {}: {error}", self.name),
+                _ if consumer.client().fatal_error().is_some() => bail!("consumer group {}: {error}", self.name),
                 _ => tracing::debug!("consumer group {}: {error}", self.name),
             }
         }
-        let Some(rebalance) = self.consumer.context().rebalance.lock().take() else { return Ok(()) };
+        let Some(rebalance) = consumer.context().rebalance.lock().take() else { return Ok(()) };
         let is_assignment = matches!(rebalance, Rebalance::Assigned(_));
         let (handled, nothing) = (handle(rebalance), TopicPartitionList::new());
         // The library tracks the assignment by itself. Naming the partitions here would have it fetch them.
         if is_assignment {
-            self.consumer.incremental_assign(&nothing)?;
+            consumer.incremental_assign(&nothing)?;
         } else {
-            self.consumer.incremental_unassign(&nothing)?;
+            consumer.incremental_unassign(&nothing)?;
         }
         handled
     }
 
+    /// A client that has been fenced is of no more use.
+    fn stand_aside(&self) -> Result<()> {
+        let (mut subscription, fresh) = (self.subscription.lock(), self.config.create_with_context(Inbox::default()));
+        let fenced = std::mem::replace(&mut *self.consumer.lock(), Arc::new(fresh.map_err(settings_error)?));
+        subscription.rival = Some(Rival { member: None, since: Instant::now() });
+        Ok(std::thread::Builder::new().spawn(move || drop(fenced)).map(drop)?)
+    }
+
+    /// Joins again once the rival has gone, and fails if it stays.
+    fn await_rival(&self) -> Result<()> {
+        let mut subscription = self.subscription.lock();
+        let Some(rival) = &mut subscription.rival else { return Ok(()) };
+        let session = Duration::from_millis(self.config.get("session.timeout.ms").unwrap_or_default().parse()?);
+        let listed = self.consumer().fetch_group_list(Some(&self.name), TIMEOUT).ok();
+        let group = listed.as_ref().and_then(|listed| listed.groups().first());
+        let member = group.and_then(|group| group.members().iter().find(|member| self.is_own(member.id())));
+        // No session ends during a rebalance.
+        let settled = member.filter(|_| group.is_some_and(|group| group.state() == "Stable"));
+        let settled = settled.map(|member| member.id().to_owned());
+        if listed.is_some() && member.is_none() {
+            subscription.rival = None;
+            return self.join(&subscription.topics);
+        } else if settled.is_none() || settled != rival.member {
+            *rival = Rival { member: settled, since: Instant::now() };
+        } else if rival.since.elapsed() > session + TIMEOUT {
+            bail!("another worker has joined {} with this one's --instance-id", self.name);
+        }
+        drop(subscription);
+        std::thread::sleep(RIVAL_INTERVAL);
+        Ok(())
+    }
+
+    fn is_own(&self, member: &str) -> bool {
+        let uuid = member.strip_prefix(&self.instance).and_then(|rest| rest.strip_prefix('-'));
+        uuid.is_some_and(|uuid| uuid::Uuid::try_parse(uuid).is_ok())
+    }
+
     /// With `keeps_place`, the others wait for this instance to come back until its session ends.
     pub fn leave(&self, keeps_place: bool) {
-        let deadline = Instant::now() + TIMEOUT;
+        let (consumer, deadline) = (self.consumer(), Instant::now() + TIMEOUT);
+        if self.subscription.lock().rival.is_some() || consumer.client().fatal_error().is_some() {
+            return;
+        }
         let acknowledge = || drop(self.poll(Duration::from_millis(1), |_| Ok(())));
         if !keeps_place {
             // The reply to a request comes after whatever leaving the subscription has caused.
-            self.consumer.unsubscribe();
-            drop(self.consumer.subscription());
+            consumer.unsubscribe();
+            drop(consumer.subscription());
             (0..3).for_each(|_| acknowledge());
         }
-        drop(self.consumer.close_queue());
-        while !self.consumer.closed() && Instant::now() < deadline {
+        drop(consumer.close_queue());
+        while !consumer.closed() && Instant::now() < deadline {
             acknowledge();
         }
     }
@@ -139,18 +210,19 @@ impl Group {
     /// What proves to the brokers that this member has the partitions that it had when this returned.
     pub(super) fn credentials(&self) -> Option<ConsumerGroupMetadata> {
         // In this order, since losing the assignment resets the proof to one that an empty group accepts.
-        self.consumer.group_metadata().filter(|_| !self.consumer.assignment_lost())
+        let consumer = self.consumer();
+        consumer.group_metadata().filter(|_| !consumer.assignment_lost())
     }
 
     /// Fails if this is no longer a member.
     pub fn commit(&self, commits: &Commits) -> Result<()> {
-        let committed = self.consumer.commit(&list_of(commits)?, CommitMode::Sync);
+        let committed = self.consumer().commit(&list_of(commits)?, CommitMode::Sync);
         committed.with_context(|| format!("cannot commit to the consumer group {}", self.name))
     }
 
     /// For offsets that are only for show.
     pub fn commit_unchecked(&self, commits: &Commits) {
-        drop(list_of(commits).map(|list| self.consumer.commit(&list, CommitMode::Async)));
+        drop(list_of(commits).map(|list| self.consumer().commit(&list, CommitMode::Async)));
     }
 
     /// Those of the `places` that have a commit.
@@ -159,7 +231,7 @@ impl Group {
         for (topic, partition) in places {
             asked.add_partition(topic, *partition);
         }
-        let found = self.consumer.committed_offsets(asked, TIMEOUT);
+        let found = self.consumer().committed_offsets(asked, TIMEOUT);
         let found = found.with_context(|| format!("cannot read the offsets of the consumer group {}", self.name))?;
         let commit = |place: rdkafka::topic_partition_list::TopicPartitionListElem| match place.offset() {
             Offset::Offset(offset) => {
@@ -170,19 +242,14 @@ impl Group {
         Ok(found.elements().into_iter().filter_map(commit).collect())
     }
 
-    /// Whether it has a member that is not `instance`.
-    pub fn has_others(&self, instance: &str) -> Result<bool> {
-        let listed = self.consumer.fetch_group_list(Some(&self.name), TIMEOUT)?;
-        Ok(listed
-            .groups()
-            .iter()
-            .flat_map(|group| group.members())
-            .any(|member| !member.id().starts_with(&format!("{instance}-"))))
+    pub fn has_others(&self) -> Result<bool> {
+        let listed = self.consumer().fetch_group_list(Some(&self.name), TIMEOUT)?;
+        Ok(listed.groups().iter().flat_map(|group| group.members()).any(|member| !self.is_own(member.id())))
     }
 
     /// Each partition's end, counting records whose transactions are still open.
     pub fn high_watermarks(&self, topic: &str, partitions: i32) -> Result<Vec<i64>> {
-        admin::offsets(&self.consumer, topic, partitions, Offset::End)
+        admin::offsets(&self.consumer(), topic, partitions, Offset::End)
     }
 }
 

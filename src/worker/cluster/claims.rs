@@ -89,7 +89,7 @@ impl Cluster {
 
     /// Whether a worker that has said where it listens may still be running.
     pub fn has_listening_member(&self, places: &[Place]) -> Result<bool> {
-        Ok(self.addresses(places).iter().any(Result::is_ok) && self.group.has_others(&self.instance)?)
+        Ok(self.addresses(places).iter().any(Result::is_ok) && self.group.has_others()?)
     }
 
     pub(super) fn read_claims(&self, places: &[Place]) -> Result<BTreeMap<Place, Claim>> {

@@ -61,6 +61,10 @@ impl Holdings {
         self.held.lock()
     }
 
+    pub(super) fn places(&self) -> Vec<Place> {
+        self.held.lock().keys().cloned().collect()
+    }
+
     pub(super) fn turns<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Vec<Arc<Mutex<()>>> {
         let mut turns = self.turns.lock();
         places.map(|place| turns.entry(place.clone()).or_default().clone()).collect()

@@ -50,8 +50,7 @@ impl Engine {
             member.is_done.store(true, Relaxed);
             [&restorer, &upkeep].iter().for_each(|helper| helper.thread().unpark());
             let tidied = if outcome.is_ok() { cluster.tidy() } else { Ok(()) };
-            let places: Vec<_> = cluster.holdings.all().keys().cloned().collect();
-            let handed_over = member.hand_over(&places);
+            let handed_over = member.hand_over(&cluster.holdings.places());
             outcome.and_then(|outcome| tidied.and(handed_over).map(|()| outcome))
         });
         cluster.group.leave(cluster.identity.instance_id.is_some() && stop());
@@ -124,10 +123,10 @@ impl Member<'_> {
                     }
                     Rebalance::Revoked(places) => self.hand_over(&sources(places))?,
                     // Their tasks stay to answer queries, in case it is the brokers that are away.
-                    Rebalance::Lost(places) => {
+                    Rebalance::Lost => {
                         tracing::warn!("the consumer group has dropped this worker, which will join it again");
                         cluster.holdings.is_member.store(false, Relaxed);
-                        cluster.holdings.give_up(&sources(places));
+                        cluster.holdings.give_up(&cluster.holdings.places());
                     }
                 }
                 Ok(())

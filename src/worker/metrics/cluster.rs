@@ -37,12 +37,12 @@ impl ClusterMetrics {
     }
 
     pub fn rebalanced(&self, rebalance: &Rebalance) {
-        let (event, places) = match rebalance {
-            Rebalance::Assigned(places) => (EVENTS[0], places),
-            Rebalance::Revoked(places) => (EVENTS[1], places),
-            Rebalance::Lost(places) => (EVENTS[2], places),
+        let (event, is_news) = match rebalance {
+            Rebalance::Assigned(places) => (EVENTS[0], !places.is_empty()),
+            Rebalance::Revoked(places) => (EVENTS[1], !places.is_empty()),
+            Rebalance::Lost => (EVENTS[2], true),
         };
-        self.rebalances.with_label_values(&[event]).inc_by(u64::from(!places.is_empty()));
+        self.rebalances.with_label_values(&[event]).inc_by(u64::from(is_news));
     }
 
     pub(super) fn add_to(&self, registry: &Registry) -> Result<()> {
