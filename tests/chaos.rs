@@ -90,11 +90,8 @@ impl Chaos<'_> {
             if let Some(end) = self.workers[worker].as_mut().and_then(|process| process.child.try_wait().unwrap()) {
                 let log = self.sites[worker].log();
                 let last = log.lines().last().unwrap_or_default();
-                // One of the known faults in docs/cluster.md. It fails `make chaos`; the short form restarts the worker.
-                let is_excused = last.contains("this one's --instance-id") && std::env::var("FAULTS").is_err();
                 assert!(
-                    is_excused
-                        || ["cannot look up topic", "cannot read the", "locked"].iter().any(|why| last.contains(why)),
+                    ["cannot look up topic", "cannot read the", "locked"].iter().any(|why| last.contains(why)),
                     "a worker ended with {end}:\n{log}"
                 );
                 *self.counts.entry("(starts that failed)").or_default() += 1;
