@@ -13,7 +13,7 @@ PYTHON = benches/peers/python
 CONSOLE = src/serve/console
 SCRIPTS = .ci/run scripts/install tests/kafka/with-kafka tests/fixtures/freeze benches/peers/run $(PYTHON)
 
-.PHONY: build demo test chaos lint bench build-tools test-tools
+.PHONY: build demo test chaos accuracy lint bench build-tools test-tools
 
 build: build-tools
 	$(CARGO) build --release --locked
@@ -25,10 +25,15 @@ test: test-tools
 	$(PYTHON) grafana/check.py
 	$(KAFKA) $(CARGO) test --release --locked
 	$(PYTHON) -m pytest --quiet -p no:cacheprovider tests/clients
+	$(PYTHON) benches/accuracy/accuracy.py --quick
 
 # `make test` runs a short form. SEED picks other faults.
 chaos: test-tools
 	FAULTS=200 $(CARGO) test --release --locked -- chaos --nocapture
+
+# SERIES names CSV files of further series to try.
+accuracy: build test-tools
+	$(PYTHON) benches/accuracy/accuracy.py --plot docs/accuracy.png --series $(SERIES)
 
 lint: test-tools
 	$(CARGO) fmt --check
@@ -43,6 +48,7 @@ lint: test-tools
 
 bench: build test-tools
 	$(CARGO) bench --locked --bench micro
+	$(KAFKA) $(PYTHON) benches/summaries.py
 	$(KAFKA) $(PYTHON) benches/operations.py
 	$(KAFKA) $(PYTHON) benches/cluster.py
 	$(KAFKA) $(PYTHON) benches/queries.py

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, Decimal128Array, Float64Array, Int64Array, StringArray};
+use datafusion::arrow::array::{ArrayRef, Decimal128Array, Float64Array, Int64Array, RecordBatch, StringArray};
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use rekap::format::JsonDecoder;
 use rekap::log::{Record, Records};
 use rekap::pipeline::Pipeline;
-use rekap::summary::Kind;
 
-#[global_allocator]
-static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+#[expect(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/support/cell.rs"]
+mod cell;
 
 const BATCH_ROWS: usize = 2048;
 /// Enough different batches that the processor cannot learn their branches.
@@ -58,24 +58,41 @@ fn decode(bencher: Bencher, order: &str) {
     });
 }
 
-#[divan::bench(args = [Kind::Count, Kind::Sum, Kind::Min, Kind::Max, Kind::Moments, Kind::Distinct, Kind::Quantiles, Kind::top(10)])]
-fn fold(bencher: Bencher, kind: Kind) {
+const CALLS: [&str; 12] = [
+    "count(id)",
+    "sum(amount)",
+    "max(amount)",
+    "stddev(x)",
+    "max_by(product, x)",
+    "approx_distinct(id)",
+    "theta_sketch(id)",
+    "bloom_filter(id)",
+    "count_min_sketch(id)",
+    "count_sketch(id)",
+    "approx_median(x)",
+    "approx_top_k(product, 10)",
+];
+
+/// Into cells that begin empty. `Sketches.java` does the same.
+#[divan::bench(args = CALLS, sample_count = 15)]
+fn fold(bencher: Bencher, call: &str) {
+    const ROWS: usize = 1024 * BATCH_ROWS;
     let mut random = fastrand::Rng::with_seed(1);
-    let mut batch = || {
-        let cells: Vec<_> = (0..BATCH_ROWS).map(|_| random.u32(..CELLS)).collect();
-        let skewed = (0..BATCH_ROWS).map(|_| 50_000f64.powf(random.f64()));
-        let values: ArrayRef = match kind {
-            Kind::TopK { .. } => Arc::new(StringArray::from_iter_values(skewed.map(|n| format!("sku-{}", n as u32)))),
-            Kind::Moments | Kind::Quantiles => Arc::new(Float64Array::from_iter_values(skewed)),
-            Kind::Distinct => Arc::new(Int64Array::from_iter_values(skewed.map(|n| (n * 20.0) as i64))),
-            _ => Arc::new(Decimal128Array::from_iter_values(skewed.map(|n| n as i128))),
-        };
-        (values, cells)
-    };
-    let batches: Vec<_> = (0..BATCHES).map(|_| batch()).collect();
-    let mut column = kind.column(batches[0].0.data_type());
-    column.grow(CELLS as usize);
-    bencher.counter(ItemsCount::new(BATCHES * BATCH_ROWS)).bench_local(|| {
-        batches.iter().for_each(|(values, cells)| column.update(values, &[cells]).unwrap());
+    let skewed = Vec::from_iter((0..ROWS).map(|_| 50_000f64.powf(random.f64())));
+    let columns: [(_, ArrayRef); 4] = [
+        ("id", Arc::new(Int64Array::from_iter_values((0..ROWS).map(|_| random.i64(0..1_000_000))))),
+        ("amount", Arc::new(Decimal128Array::from_iter_values(skewed.iter().map(|n| *n as i128)))),
+        ("product", Arc::new(StringArray::from_iter_values(skewed.iter().map(|n| format!("sku-{}", *n as u32))))),
+        ("x", Arc::new(Float64Array::from(skewed))),
+    ];
+    let folding = cell::Folding::of(call, &RecordBatch::try_from_iter(columns).unwrap()).unwrap();
+    let cells = Vec::from_iter((0..ROWS).map(|_| random.u32(..CELLS)));
+    bencher.counter(ItemsCount::new(ROWS)).bench_local(|| {
+        let mut column = folding.request.kind.column();
+        column.grow(CELLS as usize);
+        for (first, cells) in (0..).step_by(BATCH_ROWS).zip(cells.chunks(BATCH_ROWS)) {
+            let inputs = Vec::from_iter(folding.inputs.iter().map(|values| values.slice(first, BATCH_ROWS)));
+            column.update(&inputs, &[cells]).unwrap();
+        }
     });
 }

@@ -3,6 +3,8 @@
 //!
 //! Each module uses only those listed before it.
 
+pub use datafusion::arrow;
+
 pub mod codec;
 
 pub mod packed;

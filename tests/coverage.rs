@@ -53,13 +53,7 @@ fn holds(truth: Option<f64>, lower: Option<f64>, upper: Option<f64>) -> bool {
 #[test]
 fn a_sample_s_bounds_hold_however_few_rows_match() {
     const EVENTS: usize = 4000;
-    let questions = [
-        Asked::Count,
-        Asked::Total,
-        Asked::Mean,
-        Asked::Quantile(0.5, Side::Estimate),
-        Asked::Quantile(0.99, Side::Estimate),
-    ];
+    let questions = [Asked::Count, Asked::Total, Asked::Mean, Asked::Quantile(0.5), Asked::Quantile(0.99)];
     let (mut random, mut failures) = (Rng::with_seed(7), Vec::new());
     for ((name, law), is_weighted) in LAWS.into_iter().flat_map(|law| [(law, false), (law, true)]) {
         let (sampler, shares, mut held) =
@@ -76,10 +70,9 @@ fn a_sample_s_bounds_hold_however_few_rows_match() {
                 &[numbers.clone(), places],
             )
             .unwrap();
-            let (mut cell, mut saved, mut drawn) =
-                (Kind::Sample(sampler).column(rows.data_type()), Vec::new(), Drawn::default());
+            let (mut cell, mut saved, mut drawn) = (Kind::of(sampler).column(), Vec::new(), Drawn::default());
             cell.grow(1);
-            cell.update(&rows, &[&[0; EVENTS]]).unwrap();
+            cell.update(&[Arc::new(rows)], &[&[0; EVENTS]]).unwrap();
             cell.save(0, &mut saved);
             sampler.draw(&saved, usize::MAX, &mut drawn).unwrap();
             let place = |row: &[u8]| String::from_utf8_lossy(&row[row.len() - 4..]).parse::<usize>().unwrap();

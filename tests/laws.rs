@@ -1,251 +1,193 @@
-//! The laws that every summary obeys, and the bounds of those that approximate.
+//! The laws that every summary obeys.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, StringArray};
-use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
+use datafusion::arrow::array::{
+    ArrayRef, Decimal128Array, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray,
+};
 use fastrand::Rng;
 use rekap::summary::sample::{Drawn, Sampler, rows_to_sample};
-use rekap::summary::{Column, Kind, Question, Side};
+use rekap::summary::{self, Kind, Merge, Question, Request};
+use rekap::time::MINUTE;
+use serde_json::Value;
 
+use crate::support::cell::{Cell, Folding};
 use crate::support::for_seeds;
 
-/// Each kind, a question to ask it, and whether merging is the same as folding.
-fn kinds() -> [(Kind, Question, bool); 8] {
-    [
-        (Kind::Count, Question::Count, true),
-        (Kind::Sum, Question::Value, true),
-        (Kind::Min, Question::Value, true),
-        (Kind::Max, Question::Value, true),
-        (Kind::Moments, Question::Variance { of_sample: true, root: false }, true),
-        (Kind::Distinct, Question::Distinct(Side::Estimate), true),
-        (Kind::Quantiles, Question::Quantile(0.9, Side::Estimate), true),
-        (Kind::top(10), Question::Top(10), false),
-    ]
-}
+/// One for each summary and each way to read it that has logic of its own. `x` has each type in turn.
+const CALLS: [&str; 37] = [
+    "count(x)",
+    "sum(x)",
+    "min(x)",
+    "max(x)",
+    "stddev(x)",
+    "min_by(n, x)",
+    "max_by(x, n)",
+    "last(x)",
+    "covar_samp(x, n)",
+    "approx_distinct(x)",
+    "approx_distinct(x, precision => 8)",
+    "theta_sketch(x, precision => 6)",
+    "theta_sketch(x)",
+    "approx_top_k(x, 10)",
+    "approx_top_k(x, 10, weight => n)",
+    "approx_frequency(x, '1')",
+    "count_min_sketch(x, n, width => 16)",
+    "approx_signed_frequency(x, '1', n - 3)",
+    "approx_second_moment(x)",
+    "bloom_filter(x, 300)",
+    "approx_quantile(x, 0.9)",
+    "approx_cdf(x, 7, error => 0.1)",
+    "approx_histogram(x, 5)",
+    "approx_v_optimal_histogram(x, 5)",
+    "approx_end_biased_histogram(x, 5)",
+    "approx_compressed_histogram(x, 5)",
+    "histogram(x, 0, 100, 7)",
+    "approx_series(x, terms => 8)",
+    "approx_series(x, method => 'fourier', terms => 9)",
+    "approx_series(x, method => 'cosine', terms => 8)",
+    "approx_series(x, method => 'linear', terms => 9)",
+    "approx_kmeans([x + 0, n], 3, 12)",
+    "approx_micro_clusters([x + 0], 8)",
+    "approx_dbscan([x + 0, n], 2, 100000, 12)",
+    "approx_coreset_kmeans([x + 0, n], 3, 12)",
+    "approx_coreset([x + 0], 8)",
+    "approx_frequent_itemsets([x, x], 0.05, baskets => 64)",
+];
 
 /// Skewed values, with NULLs, of each type that is stored in a way of its own.
-fn columns(random: &mut Rng) -> [ArrayRef; 4] {
-    let (count, spread) = ((1 << random.usize(0..14)) - 1, 10f64.powi(random.i32(1..7)));
+fn batches(random: &mut Rng) -> [RecordBatch; 4] {
+    let (count, spread) = ((1 << random.usize(0..13)) - 1, 10f64.powi(random.i32(1..7)));
     let numbers: Vec<_> =
         (0..count).map(|_| (random.u8(0..10) > 0).then(|| spread.powf(random.f64()) as i64 - 5)).collect();
-    let text = |number: i64| format!("{number}{}", "é".repeat(number.unsigned_abs() as usize % 12));
-    [
+    let text = |number: i64| format!("{number}{}", "é".repeat(number.unsigned_abs() as usize % 34));
+    let decimals: Decimal128Array = numbers.iter().map(|number| number.map(i128::from)).collect();
+    let weights: ArrayRef = Arc::new(Int64Array::from_iter_values((0..count).map(|_| random.i64(0..9))));
+    let times = (0..count).map(|row| (row - random.i64(0..30).pow(2)) * MINUTE);
+    let times: ArrayRef = Arc::new(TimestampMicrosecondArray::from_iter_values(times).with_timezone("UTC"));
+    let columns: [ArrayRef; 4] = [
         Arc::new(Int64Array::from(numbers.clone())),
         Arc::new(numbers.iter().map(|number| Some((*number)? as f64 / 7.0)).collect::<Float64Array>()),
-        Arc::new(
-            numbers
-                .iter()
-                .map(|number| number.map(i128::from))
-                .collect::<Decimal128Array>()
-                .with_precision_and_scale(20, 2)
-                .unwrap(),
-        ),
+        Arc::new(decimals.with_precision_and_scale(20, 2).unwrap()),
         Arc::new(numbers.iter().map(|number| number.map(text)).collect::<StringArray>()),
-    ]
+    ];
+    columns.map(|x| RecordBatch::try_from_iter([("x", x), ("n", weights.clone()), ("ts", times.clone())]).unwrap())
 }
 
-struct Cell(Box<dyn Column>);
-
-impl Cell {
-    fn empty(kind: Kind, input: &DataType) -> Cell {
-        let mut column = kind.column(input);
-        column.grow(1);
-        Cell(column)
-    }
-
-    fn of(kind: Kind, values: &dyn Array) -> Cell {
-        Cell::empty(kind, values.data_type()).fold(values)
-    }
-
-    fn fold(mut self, values: &dyn Array) -> Cell {
-        self.0.update(values, &[&vec![0; values.len()]]).unwrap();
-        self
-    }
-
-    fn merge(mut self, other: &Cell) -> Cell {
-        self.0.merge(0, &other.bytes()).unwrap();
-        self
-    }
-
-    fn bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.0.save(0, &mut bytes);
-        bytes
-    }
-
-    fn answer(&self, question: Question) -> ArrayRef {
-        self.0.answer(1, question).unwrap()
-    }
-
-    /// The values, cut at random, folded apart and merged.
-    fn in_pieces(kind: Kind, values: &ArrayRef, random: &mut Rng) -> Cell {
-        pieces(values, random)
-            .iter()
-            .fold(Cell::empty(kind, values.data_type()), |merged, piece| merged.merge(&Cell::of(kind, piece)))
-    }
-}
-
-fn pieces(values: &ArrayRef, random: &mut Rng) -> Vec<ArrayRef> {
-    let mut cuts: Vec<_> = (0..random.usize(1..9))
-        .map(|_| random.usize(..=values.len()) >> random.usize(0..6))
-        .chain([0, values.len()])
-        .collect();
-    cuts.sort_unstable();
-    cuts.windows(2).map(|cut| values.slice(cut[0], cut[1] - cut[0])).collect()
-}
-
-fn for_every_summary(law: impl Fn(Kind, Question, bool, &ArrayRef, &mut Rng)) {
-    for_seeds(60, |random| {
-        for values in columns(random) {
-            for (kind, question, merges_exactly) in
-                kinds().into_iter().filter(|(kind, ..)| kind.takes(values.data_type()))
-            {
-                law(kind, question, merges_exactly, &values, random);
+fn for_every_summary(law: impl Fn(&Folding, &mut Rng)) {
+    for_seeds(30, |random| {
+        for (kind, rows) in batches(random).iter().enumerate() {
+            for call in CALLS {
+                match Folding::of(call, rows) {
+                    Ok(folding) => law(&folding, random),
+                    Err(refusal) => assert!(kind == 3, "{call}: {refusal}"),
+                }
             }
         }
     });
 }
 
 #[test]
+fn every_summary_is_put_to_the_laws() {
+    let [rows, ..] = batches(&mut Rng::with_seed(1));
+    let family = |request: &Request| format!("{:?}", request.kind).split(' ').next().unwrap().to_owned();
+    let tested: Vec<_> = CALLS.iter().map(|call| family(&Folding::of(call, &rows).unwrap().request)).collect();
+    for function in summary::functions() {
+        let argument = |name: &&str| match *name {
+            "point" | "items" => "[x]",
+            "value" | "x" | "y" | "by" => "x",
+            "time" => "ts",
+            "high" => "2",
+            "sought" | "rank" | "limit" | "low" | "bins" | "k" | "radius" | "min_points" | "support" => "1",
+            _ => "NULL",
+        };
+        let arguments = Vec::from_iter(function.parameters.iter().map(argument));
+        let folding = Folding::of(&format!("{}({})", function.name(), arguments.join(", ")), &rows).unwrap();
+        assert!(tested.contains(&family(&folding.request)), "{}", function.name());
+        let first = Folding { inputs: folding.inputs.iter().map(|own| own.slice(0, 1)).collect(), ..folding }.at_once();
+        assert!(first.bytes().len() < 64, "one event takes {} bytes in {}", first.bytes().len(), function.name());
+    }
+}
+
+#[test]
 fn a_trip_through_bytes_at_any_point_changes_nothing() {
-    for_every_summary(|kind, question, _, values, random| {
-        let mut cell = Cell::empty(kind, values.data_type());
-        for piece in pieces(values, random) {
-            let saved = cell.fold(&piece).bytes();
-            cell = Cell::empty(kind, values.data_type());
-            cell.0.load(0, &saved).unwrap();
-        }
-        let at_once = Cell::of(kind, values);
-        assert_eq!(&cell.answer(question), &at_once.answer(question), "{kind:?}");
-        assert!(cell.bytes() == at_once.bytes(), "the bytes of {kind:?} differ, after {} values", values.len());
+    for_every_summary(|folding, random| {
+        let cell = folding.pieces(random).iter().fold(folding.empty(), |cell, piece| cell.fold(piece).reloaded());
+        let at_once = folding.at_once();
+        assert_eq!(cell.answer(), at_once.answer(), "{:?}", folding.request);
+        assert!(cell.bytes() == at_once.bytes(), "the bytes of {:?} differ", folding.request);
+
+        let pieces: Vec<_> = folding.pieces(random).iter().map(Folding::at_once).collect();
+        let merged = pieces.iter().fold(folding.empty(), Cell::merge);
+        let resumed = pieces.iter().fold(folding.empty(), |cell, piece| cell.merge(piece).reloaded());
+        assert_eq!(resumed.answer(), merged.answer(), "merging {:?}", folding.request);
     });
 }
 
 #[test]
 fn the_empty_cell_is_the_identity() {
-    for_every_summary(|kind, question, _, values, _| {
-        let (empty, full) = (|| Cell::empty(kind, values.data_type()), || Cell::of(kind, values));
-        assert_eq!(&empty().merge(&full()).answer(question), &full().answer(question), "{kind:?}");
-        assert_eq!(&full().merge(&empty()).answer(question), &full().answer(question), "{kind:?}");
+    for_every_summary(|folding, _| {
+        let full = folding.at_once();
+        assert_eq!(folding.empty().merge(&full).answer(), full.answer(), "{:?}", folding.request);
+        assert_eq!(full.reloaded().merge(&folding.empty()).answer(), full.answer(), "{:?}", folding.request);
     });
 }
 
+/// `bounds` has each of those that merge within an error against the truth.
 #[test]
-fn merging_is_folding() {
-    for_every_summary(|kind, question, merges_exactly, values, random| {
-        let (merged, folded) =
-            (Cell::in_pieces(kind, values, random).answer(question), Cell::of(kind, values).answer(question));
-        match (merged.as_primitive_opt::<Float64Type>(), folded.as_primitive_opt::<Float64Type>()) {
-            (Some(merged), Some(folded)) if folded.is_valid(0) => {
-                assert!(
-                    (merged.value(0) - folded.value(0)).abs() <= 1e-9 * folded.value(0).abs(),
-                    "{kind:?}: {merged:?} and {folded:?}"
-                );
+fn merging_is_folding_as_far_as_each_summary_says() {
+    for_every_summary(|folding, random| {
+        let (merged, folded, request) =
+            (folding.in_pieces(random).answer(), folding.at_once().answer(), &folding.request);
+        let total = |answer: &Value, field: &str| {
+            answer.as_array().unwrap().iter().filter_map(|row| row[field].as_f64()).sum::<f64>()
+        };
+        match (request.kind.merge(), merged.as_f64().zip(folded.as_f64())) {
+            (Merge::UpToRounding, Some((merged, folded))) => {
+                assert!((merged - folded).abs() <= 1e-9 * folded.abs().max(1.0), "{request:?}: {merged} and {folded}")
             }
-            _ => assert!(!merges_exactly || *merged == *folded, "{kind:?}: {merged:?} and {folded:?}"),
+            (Merge::WithinError, _) if folded[0].get("radius").is_some() => {
+                assert_eq!(total(&merged, "count"), total(&folded, "count"), "{request:?} loses points")
+            }
+            (Merge::WithinError, _) if folded[0].get("time").is_some() => {
+                let times =
+                    |answer: &Value| Vec::from_iter(answer.as_array().unwrap().iter().map(|own| own["time"].clone()));
+                assert_eq!(times(&merged), times(&folded), "{request:?}")
+            }
+            (Merge::WithinError, _) => {}
+            _ => assert_eq!(merged, folded, "{request:?}"),
         }
     });
 }
 
 #[test]
 fn damaged_bytes_are_an_error() {
-    for_every_summary(|kind, _, _, values, _| {
-        let bytes = Cell::of(kind, values).bytes();
-        assert!(Cell::empty(kind, values.data_type()).0.load(0, &bytes[..bytes.len() - 1]).is_err(), "{kind:?}");
+    for_every_summary(|folding, _| {
+        let bytes = folding.at_once().bytes();
+        assert!(folding.empty().column.load(0, &bytes[..bytes.len() - 1]).is_err(), "{:?}", folding.request);
     });
 }
 
 #[test]
 fn a_sample_is_the_same_however_its_rows_came_together() {
     for_seeds(60, |random| {
-        let ([numbers, ..], is_weighted) = (columns(random), random.bool());
+        let (numbers, is_weighted) = (batches(random)[0].column(0).clone(), random.bool());
         let sampler = Sampler { size: random.usize(10..300), is_weighted, numbers: 1 };
-        let (offsets, kind) = (Vec::from_iter(0..numbers.len() as i64), Kind::Sample(sampler));
-        let rows = rows_to_sample(
-            &vec![3; offsets.len()],
-            &offsets,
-            is_weighted.then_some(&numbers),
-            std::slice::from_ref(&numbers),
-        );
-        let rows: ArrayRef = Arc::new(rows.unwrap());
+        let offsets = Vec::from_iter(0..numbers.len() as i64);
+        let weights = is_weighted.then_some(&numbers);
+        let rows = rows_to_sample(&vec![3; offsets.len()], &offsets, weights, std::slice::from_ref(&numbers));
+        let request = Request::asking(Kind::of(sampler), Question::Count);
+        let folding = Folding { request, inputs: vec![Arc::new(rows.unwrap())] };
         let drawn = |cell: Cell| {
             let mut drawn = Drawn::default();
             sampler.draw(&cell.bytes(), usize::MAX, &mut drawn).unwrap();
             (drawn.rows.iter().map(<[u8]>::to_vec).collect::<Vec<_>>(), drawn.weights)
         };
-        let (at_once, mut reloaded) = (drawn(Cell::of(kind, &rows)), Cell::empty(kind, rows.data_type()));
-        for piece in pieces(&rows, random) {
-            let saved = reloaded.fold(&piece).bytes();
-            reloaded = Cell::empty(kind, rows.data_type());
-            reloaded.0.load(0, &saved).unwrap();
-        }
-        assert!(reloaded.bytes() == Cell::of(kind, &rows).bytes());
-        assert!(drawn(Cell::in_pieces(kind, &rows, random)) == at_once);
+        let at_once = drawn(folding.at_once());
+        let reloaded = folding.pieces(random).iter().fold(folding.empty(), |cell, piece| cell.fold(piece).reloaded());
+        assert!(reloaded.bytes() == folding.at_once().bytes());
+        assert!(drawn(folding.in_pieces(random)) == at_once);
         assert!(at_once.1.iter().filter(|weight| **weight > 0.0).count() <= sampler.size);
-        assert!(is_weighted || (at_once.1.iter().sum::<f64>() - rows.len() as f64).abs() < 1e-6);
-    });
-}
-
-#[test]
-fn distinct_counts_lie_within_their_bounds_as_often_as_stated() {
-    let (mut random, mut misses, mut squared_error) = (Rng::with_seed(1), 0, 0.0);
-    for _ in 0..1000 {
-        let (first, count) = (random.i64(0..1 << 50), 30_000f64.powf(random.f64().sqrt()) as i64);
-        let cell = Cell::in_pieces(
-            Kind::Distinct,
-            &(Arc::new(Int64Array::from_iter_values(first..first + count)) as _),
-            &mut random,
-        );
-        let [lower, estimate, upper] = [Side::Lower(0.95), Side::Estimate, Side::Upper(0.95)]
-            .map(|side| cell.answer(Question::Distinct(side)).as_primitive::<Int64Type>().value(0));
-        misses += i32::from(!(lower..=upper).contains(&count));
-        squared_error += ((estimate - count) as f64 / count as f64).powi(2);
-    }
-    assert!(misses <= 70, "{misses} of 1000 bounds missed");
-    assert!((squared_error / 1000.0).sqrt() <= 0.017);
-}
-
-#[test]
-fn quantiles_are_within_one_percent_of_percentile_disc() {
-    for_seeds(200, |random| {
-        let mut values: Vec<_> =
-            (0..1 << random.usize(0..13)).map(|_| (random.f64() - 0.2) * 10f64.powi(random.i32(-3..9))).collect();
-        let cell = Cell::in_pieces(Kind::Quantiles, &(Arc::new(Float64Array::from(values.clone())) as _), random);
-        values.sort_by(f64::total_cmp);
-        for percent in 0..=100 {
-            let truth = values[(percent * values.len()).div_ceil(100).max(1) - 1];
-            let [lower, estimate, upper] = [Side::Lower(0.95), Side::Estimate, Side::Upper(0.95)].map(|side| {
-                cell.answer(Question::Quantile(percent as f64 / 100.0, side)).as_primitive::<Float64Type>().value(0)
-            });
-            assert!(
-                (lower..=upper).contains(&truth) && (estimate - truth).abs() <= 0.01 * truth.abs(),
-                "{percent}%: {estimate} for {truth}"
-            );
-        }
-    });
-}
-
-#[test]
-fn top_values_lie_within_their_bounds_and_no_frequent_one_is_missed() {
-    for_seeds(100, |random| {
-        let [.., values] = columns(random);
-        let mut truth = HashMap::new();
-        values.as_string::<i32>().iter().flatten().for_each(|value| *truth.entry(value).or_insert(0) += 1);
-        let answer = Cell::in_pieces(Kind::top(10), &values, random).answer(Question::Top(256));
-        let top = answer.as_list::<i32>().value(0);
-        let (listed, number) = (top.as_struct().column(0).as_string::<i32>(), |column, row| {
-            top.as_struct().column(column).as_primitive::<Int64Type>().value(row)
-        });
-        assert_eq!(top.len(), truth.len().min(256));
-        for (row, value) in listed.iter().flatten().enumerate() {
-            assert!((number(2, row)..=number(3, row)).contains(&truth[value]));
-            assert!(number(3, row) - number(2, row) <= values.len() as i64 / 256);
-        }
-        let frequent = truth.iter().filter(|(_, count)| **count > values.len() as i64 / 100 + 2);
-        frequent.for_each(|(value, _)| {
-            assert!(listed.iter().flatten().any(|listed| listed == *value), "{value} is missing")
-        });
+        assert!(is_weighted || (at_once.1.iter().sum::<f64>() - offsets.len() as f64).abs() < 1e-6);
     });
 }

@@ -1,5 +1,6 @@
 //! Every test, as modules of one binary. Those that need Kafka take its address from `BROKERS`.
 
+mod bounds;
 mod buckets;
 mod changelog;
 mod chaos;
@@ -14,6 +15,7 @@ mod kafka_topics;
 mod laws;
 mod layout;
 mod monitoring;
+mod own_summary;
 mod pipelines;
 mod produce;
 mod security;

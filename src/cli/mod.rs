@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout; progress, notices and logs to stderr.
 
+mod allocator;
 mod backup;
 mod check;
 mod consume;
@@ -72,6 +73,7 @@ enum Exit {
     MetBadRecords = 3,
 }
 
+/// Runs the command line, with whatever summaries have been [registered](crate::summary::register).
 pub fn main() -> ! {
     let Arguments { command, site, log_format } = Arguments::parse();
     process::prepare(log_format);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::listen::{Bound, Listen};
@@ -90,6 +90,12 @@ impl Run {
             match &pipeline {
                 Some(pipeline) => engine.adopt(pipeline, &self.start)?,
                 None => ensure!(engine.store.catalog().live.is_some(), site.no_pipeline()),
+            }
+            if let Some(summary) = engine.tasks().builds.view(None)?.outdated() {
+                bail!(
+                    "{} was built by another version of this program's own summary; rebuild it with `rekap replay`",
+                    summary.name
+                );
             }
             let ends = if self.until_end {
                 engine.survey(self.accept_gap)

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use datafusion::arrow::array::Array;
+use datafusion::arrow::array::ArrayRef;
 use hashbrown::HashMap;
 
 use super::GroupTable;
@@ -15,7 +15,7 @@ use crate::packed::Packed;
 use crate::pipeline::Summary;
 use crate::store::keys::Shelf;
 use crate::store::{Entries, Store};
-use crate::summary::{Column, NO_CELL};
+use crate::summary::{Column, NO_CELL, Unfit};
 use crate::time::{Micros, Width, Zone};
 
 pub struct CellTable {
@@ -79,7 +79,7 @@ impl CellTable {
             cells: Vec::new(),
             cell_numbers: HashMap::new(),
             unsaved: 0,
-            columns: summary.measures.iter().map(|measure| measure.kind.column(&measure.input_type)).collect(),
+            columns: summary.measures.iter().map(|measure| measure.kind.column()).collect(),
         }
     }
 
@@ -177,7 +177,7 @@ impl CellTable {
         })
     }
 
-    pub fn update(&mut self, measure: usize, values: &dyn Array, cells: &[Vec<u32>]) -> Result<()> {
+    pub fn update(&mut self, measure: usize, values: &[ArrayRef], cells: &[Vec<u32>]) -> Result<Vec<Unfit>> {
         self.columns[measure].update(values, &cells.iter().map(Vec::as_slice).collect::<Vec<_>>())
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use datafusion::arrow::array::Array;
+use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::buffer::BooleanBuffer;
 use serde::{Deserialize, Serialize};
 
@@ -144,7 +144,7 @@ impl Fold {
         let keys = (!dimensions.is_empty()).then(|| encode_keys(&dimensions, &numbers)).transpose()?;
         let to_fold = Rows { times: &events.times, numbers: &numbers, keys: keys.as_ref() };
         let cells = self.table.locate(&to_fold, &self.progress.horizons, store)?;
-        let mut update = |measure, values: &dyn Array, cells: &[Vec<u32>]| self.table.update(measure, values, cells);
+        let mut update = |measure, values: &[ArrayRef], cells: &[Vec<u32>]| self.table.update(measure, values, cells);
         self.plan.measure(&events.rows, &passed_filter, &cells, &mut flaws, &mut update)?;
         self.progress.first_time = self.progress.first_time.or_else(|| Some(events.times[fresh.set_indices().next()?]));
         for flaw in shared_flaws.iter().chain(&flaws).filter(|flaw| fresh.value(flaw.row)) {

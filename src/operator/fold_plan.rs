@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::logical_expr::Expr;
 
@@ -13,7 +13,7 @@ use crate::format::Flaw;
 use crate::pipeline::Summary;
 use crate::sql::{self, RowExpr};
 use crate::store::BuildId;
-use crate::summary::NO_CELL;
+use crate::summary::{NO_CELL, Unfit};
 
 #[derive(Debug)]
 pub struct FoldPlan {
@@ -32,7 +32,9 @@ pub struct FoldPlan {
 /// What some measures fold: it is evaluated once for all of them.
 #[derive(Debug)]
 struct Input {
-    value: Option<NamedExpr>,
+    /// Under which a row that a summary cannot take is reported.
+    name: String,
+    values: Vec<NamedExpr>,
     filters: Vec<NamedExpr>,
     measures: Vec<usize>,
 }
@@ -62,17 +64,18 @@ impl FoldPlan {
         let names = |expr: &Expr| summary.source.columns_behind(expr).into_iter().chain([sql::display(expr)]);
         let (mut inputs, mut touched) = (Vec::<Input>::new(), HashMap::<_, Option<Vec<_>>>::new());
         for (number, measure) in summary.measures.iter().enumerate() {
+            let name = format!("({})", Vec::from_iter(measure.inputs.iter().map(sql::display)).join(", "));
             let is_shared = |input: &&mut Input| {
                 let first = &summary.measures[input.measures[0]];
-                (&first.input, &first.filters) == (&measure.input, &measure.filters)
+                (&first.inputs, &first.filters) == (&measure.inputs, &measure.filters)
             };
             if let Some(input) = inputs.iter_mut().find(is_shared) {
                 input.measures.push(number);
             } else {
-                let value = measure.input.as_ref().map(compile).transpose()?;
-                inputs.push(Input { value, filters: compile_all(&measure.filters)?, measures: vec![number] });
+                let (values, filters) = (compile_all(&measure.inputs)?, compile_all(&measure.filters)?);
+                inputs.push(Input { name: name.clone(), values, filters, measures: vec![number] });
             }
-            for name in measure.input.iter().chain(&measure.filters).flat_map(names) {
+            for name in measure.expressions().flat_map(names).chain([name]) {
                 touched.entry(name).or_default().get_or_insert_default().push(number);
             }
         }
@@ -104,22 +107,31 @@ impl FoldPlan {
         wanted: &BooleanBuffer,
         cells: &[Vec<u32>],
         flaws: &mut Vec<Flaw>,
-        update: &mut impl FnMut(usize, &dyn Array, &[Vec<u32>]) -> Result<()>,
+        update: &mut impl FnMut(usize, &[ArrayRef], &[Vec<u32>]) -> Result<Vec<Unfit>>,
     ) -> Result<()> {
         for input in &self.inputs {
             let wanted = narrow(rows, wanted.clone(), &input.filters, flaws)?;
-            let values: ArrayRef = match &input.value {
-                Some(value) => value.evaluate(rows, &wanted, flaws)?,
-                None => Arc::new(BooleanArray::new(wanted.clone(), None)),
-            };
+            let values = input.values.iter().map(|value| value.evaluate(rows, &wanted, flaws));
+            let mut values = values.collect::<Result<Vec<_>>>()?;
+            if values.is_empty() {
+                values.push(Arc::new(BooleanArray::new(wanted.clone(), None)));
+            }
             let only_wanted = |level: &Vec<u32>| {
                 level.iter().zip(&wanted).map(|(&cell, keep)| if keep { cell } else { NO_CELL }).collect()
             };
             let filtered: Option<Vec<_>> = (!input.filters.is_empty()).then(|| cells.iter().map(only_wanted).collect());
-            input
-                .measures
-                .iter()
-                .try_for_each(|&measure| update(measure, &values, filtered.as_deref().unwrap_or(cells)))?;
+            let mut unfit = Vec::new();
+            for &measure in &input.measures {
+                unfit.extend(update(measure, &values, filtered.as_deref().unwrap_or(cells))?);
+            }
+            unfit.sort_unstable();
+            unfit.dedup();
+            flaws.extend(unfit.into_iter().map(|(row, reason)| Flaw {
+                row,
+                field: Some(input.name.clone()),
+                reason: reason.to_owned(),
+                excerpt: String::new(),
+            }));
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Fold, saved_measures};
 use crate::store::{Store, keys};
-use crate::summary::Question;
+use crate::summary::{Question, Side};
 use crate::time::Micros;
 
 /// The events of one bucket in one partition.
@@ -27,8 +27,7 @@ impl IndexRow {
     /// The rows of `index` at `level` that start within `times`, in order.
     pub fn read(index: &Fold, level: usize, times: Range<Micros>, store: &Store) -> Result<Vec<IndexRow>> {
         let summary = &index.plan().summary;
-        let mut columns: Vec<_> =
-            summary.measures.iter().map(|measure| measure.kind.column(&measure.input_type)).collect();
+        let mut columns: Vec<_> = summary.measures.iter().map(|measure| measure.kind.column()).collect();
         let (unsaved, mut starts) =
             (index.unsaved_cells(|at, start| at == level && times.contains(&start), &[0, 1, 2]), Vec::new());
         store.cursor().scan(&index.shelf().buckets(level, times), &unsaved, |key, value| {
@@ -38,8 +37,10 @@ impl IndexRow {
                 column.load(starts.len() - 1, saved)
             })
         })?;
-        let answers =
-            columns.iter().map(|column| column.answer(starts.len(), Question::Value)).collect::<Result<Vec<_>>>()?;
+        let answers = columns
+            .iter()
+            .map(|column| column.answer(0..starts.len(), Question::Value, Side::Estimate))
+            .collect::<Result<Vec<_>>>()?;
         let [count, lowest, highest] = [0, 1, 2].map(|measure| answers[measure].as_primitive::<Int64Type>());
         let row = |(row, &start): (usize, &Micros)| IndexRow {
             times: summary.tilt.levels()[level].width.bucket(start, summary.source.spelling.zone),

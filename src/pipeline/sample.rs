@@ -72,8 +72,12 @@ pub(super) fn plan(declared: &DeclaredSample, sources: &[Arc<Source>], problems:
     let leading: [_; LEADING_ARGUMENTS] = [column(Metadata::Partition.name()), column(Metadata::Offset.name()), weight];
     let input =
         sql::sample_row().call(leading.into_iter().chain(columns.iter().map(|field| column(field.name()))).collect());
-    let measure =
-        Measure { kind: Kind::Sample(sampler), input: Some(input), input_type: DataType::Binary, filters: Vec::new() };
+    let measure = Measure {
+        kind: Kind::of(sampler),
+        inputs: vec![input],
+        input_types: vec![DataType::Binary],
+        filters: Vec::new(),
+    };
     (problems.len() == earlier_problems).then(|| Summary {
         name: syntax::name(&declared.name),
         source: source.clone(),
@@ -90,13 +94,13 @@ impl Summary {
     pub const WEIGHT_COLUMN: &str = "_weight";
 
     pub fn sampler(&self) -> Option<Sampler> {
-        if let Kind::Sample(sampler) = self.measures.first()?.kind { Some(sampler) } else { None }
+        self.measures.first()?.kind.summary().copied()
     }
 
     /// The event time is the first. There are none unless it is a sample.
     pub fn sampled_columns(&self) -> Vec<FieldRef> {
         let (Some(_), Some(Expr::ScalarFunction(call))) =
-            (self.sampler(), self.measures.first().and_then(|own| own.input.as_ref()))
+            (self.sampler(), self.measures.first().and_then(|own| own.inputs.first()))
         else {
             return Vec::new();
         };

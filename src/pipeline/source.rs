@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, TableReference, plan_datafusion_err};
+use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef, ExactNumberInfo, Ident};
 use datafusion::sql::sqlparser::tokenizer::Span;
@@ -16,6 +17,7 @@ use super::options::Options;
 use super::statement::{DeclaredColumn, DeclaredSource};
 use crate::format::{JsonDecoder, Spelling, TimeUnit};
 use crate::sql::{self, Aggregation, Allowance, Planner, RowExpr, SourceTable, syntax};
+use crate::summary::Request;
 use crate::time::{TimeParser, Zone};
 
 const OPTIONS: [&str; 8] =
@@ -156,8 +158,14 @@ impl Source {
     }
 
     pub fn add_to(&self, planner: &mut Planner) {
-        let table = SourceTable { name: self.name.clone(), schema: self.schema.clone() };
+        let table =
+            SourceTable { name: self.name.clone(), schema: self.schema.clone(), event_time: self.event_time.clone() };
         planner.add_table(TableReference::bare(self.name.as_str()), Arc::new(table));
+    }
+
+    /// What a call on its rows asks of them, or `None` if no summary keeps that.
+    pub fn request(&self, call: &AggregateFunction) -> Result<Option<Request>> {
+        sql::request_of(call, &DFSchema::try_from(self.schema.clone())?).map_err(sql::explain)
     }
 
     pub fn time_column(&self) -> Expr {

@@ -15,13 +15,13 @@ use super::options::Options;
 use super::statement::DeclaredQuery;
 use super::{Metadata, Problem, Source};
 use crate::sql::{self, Aggregation, RowExpr, syntax};
-use crate::summary::{Kind, values};
+use crate::summary::{Kind, Request, values, versions_in};
 use crate::time::{Micros, Tilt};
 
 /// Minutes for longer than topics are usually kept, and then hours, so that the index stays small.
 const INDEX_TILT: &str = "1 minute for 35 days, 1 hour";
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Summary {
     pub name: String,
     pub source: Arc<Source>,
@@ -36,35 +36,38 @@ pub struct Summary {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Measure {
     pub kind: Kind,
-    /// `None` counts rows.
-    pub input: Option<Expr>,
-    pub input_type: DataType,
+    /// None counts rows.
+    pub inputs: Vec<Expr>,
+    pub input_types: Vec<DataType>,
     pub filters: Vec<Expr>,
 }
 
 impl Measure {
     /// The measure that keeps what `call` folds.
-    pub fn of(call: &AggregateFunction, kind: Kind, source: &Source) -> Result<Measure> {
-        let argument = &call.params.args[0];
-        let counts_rows = kind == Kind::Count && argument.as_literal().is_some_and(|value| !value.is_null());
-        let input_type =
-            if counts_rows { DataType::Null } else { RowExpr::new(argument, &source.schema)?.kind().clone() };
-        ensure!(kind.takes(&input_type), "{} cannot take values of type {input_type}", call.func.name());
+    pub fn of(call: &AggregateFunction, request: &Request, source: &Source) -> Result<Measure> {
+        let mut inputs: Vec<_> = request.inputs.iter().map(|at| call.params.args[*at].clone()).collect();
+        let input_type = |input| Ok(RowExpr::new(input, &source.schema)?.kind().clone());
+        let mut input_types = inputs.iter().map(input_type).collect::<Result<_>>()?;
+        if request.kind == Kind::count() && inputs[0].as_literal().is_some_and(|value| !value.is_null()) {
+            (inputs, input_types) = (Vec::new(), vec![DataType::Null]);
+        }
         let filters = call.params.filter.clone().map_or(Vec::new(), |filter| split_conjunction_owned(*filter));
-        Ok(Measure { kind, input: (!counts_rows).then(|| argument.clone()), input_type, filters })
+        Ok(Measure { kind: request.kind.clone(), inputs, input_types, filters })
     }
 
     /// This measure over `from`, in the words of `to`.
     pub fn translated(&self, from: &Source, to: &Source) -> Option<Measure> {
-        let translate = |expr: &Expr| from.translate(expr, to);
-        let input = self.input.as_ref().map_or(Some(None), |input| translate(input).map(Some))?;
-        Some(Measure { input, filters: self.filters.iter().map(translate).collect::<Option<_>>()?, ..self.clone() })
+        let translate = |exprs: &[Expr]| exprs.iter().map(|expr| from.translate(expr, to)).collect::<Option<_>>();
+        Some(Measure { inputs: translate(&self.inputs)?, filters: translate(&self.filters)?, ..self.clone() })
+    }
+
+    pub fn expressions(&self) -> impl Iterator<Item = &Expr> {
+        self.inputs.iter().chain(&self.filters)
     }
 }
 
 impl Summary {
-    pub const FUNCTIONS: &str =
-        "count, sum, min, max, avg, variance, stddev, approx_distinct, approx_quantile and approx_top_k";
+    pub const FUNCTIONS: &str = "count, sum, min, max, avg, variance, stddev, first, last, min_by, max_by, corr, histogram, approx_distinct, approx_quantile, approx_top_k and the others in docs/summaries.md";
 
     pub(super) fn plan(
         declared: &DeclaredQuery,
@@ -136,13 +139,14 @@ impl Summary {
             !call.params.distinct,
             "{name}(DISTINCT {argument}) has no bound on its state; use approx_distinct({argument}), or group by {argument}"
         );
-        let request = sql::request_of(call).map_err(sql::explain)?.with_context(|| match name {
+        let request = self.source.request(call)?.with_context(|| match name {
             "median" | "percentile_cont" => {
                 format!("{name} has no bound on its state; use approx_quantile({argument}, 0.5)")
             }
+            "min" | "max" => format!("a summary cannot keep {name}({argument}), whose values are not plain"),
             _ => format!("a summary cannot keep {name}; it keeps {}", Summary::FUNCTIONS),
         })?;
-        let measure = Measure::of(call, request.kind, &self.source)?;
+        let measure = Measure::of(call, &request, &self.source)?;
         if !self.measures.contains(&measure) {
             self.measures.push(measure);
         }
@@ -151,9 +155,14 @@ impl Summary {
 
     /// A source's index: for each bucket, how many events it has and their lowest and highest offset.
     pub(super) fn index(source: &Arc<Source>) -> Summary {
-        let offset = Some(Expr::Column(Column::new_unqualified(Metadata::Offset.name())));
-        let measures = [(Kind::Count, None), (Kind::Min, offset.clone()), (Kind::Max, offset)]
-            .map(|(kind, input)| Measure { kind, input, input_type: DataType::Int64, filters: Vec::new() });
+        let offset = vec![Expr::Column(Column::new_unqualified(Metadata::Offset.name()))];
+        let extreme = |greatest| (Kind::extreme(&DataType::Int64, greatest), offset.clone());
+        let measures = [(Kind::count(), Vec::new()), extreme(false), extreme(true)].map(|(kind, inputs)| Measure {
+            kind,
+            inputs,
+            input_types: vec![DataType::Int64],
+            filters: Vec::new(),
+        });
         Summary {
             name: source.name.clone(),
             source: source.clone(),
@@ -212,17 +221,29 @@ impl Summary {
     /// What a reader of its stored cells depends on, in words that do not change between releases.
     pub fn shape(&self) -> String {
         let dimensions = self.dimensions.iter().map(|(_, kind)| values::stored_as(kind));
-        let measures = self
-            .measures
-            .iter()
-            .map(|measure| format!("{:?} {}", measure.kind, values::stored_as(&measure.input_type)));
+        let measures = self.measures.iter().map(|measure| {
+            format!(
+                "{:?} {}",
+                measure.kind,
+                Vec::from_iter(measure.input_types.iter().map(values::stored_as)).join(" and ")
+            )
+        });
         let sampled = self.sampled_columns().into_iter().map(|field| values::stored_as(field.data_type()));
         dimensions.chain(measures).chain(sampled).collect::<Vec<_>>().join(", ")
     }
 
+    /// As it was when its cells had this `shape`, which may name other versions of a program's own summaries.
+    pub fn as_stored(&self, shape: &str) -> Option<Summary> {
+        let (mut stored, mut versions) = (self.clone(), versions_in(shape));
+        for measure in stored.measures.iter_mut().filter(|measure| measure.kind.version().is_some()) {
+            measure.kind = measure.kind.clone().outdated(versions.next()?);
+        }
+        (stored.shape() == shape).then_some(stored)
+    }
+
     /// Every expression that is evaluated on the source's rows.
     pub fn expressions(&self) -> impl Iterator<Item = &Expr> {
-        let of_measures = self.measures.iter().flat_map(|measure| measure.input.iter().chain(&measure.filters));
+        let of_measures = self.measures.iter().flat_map(Measure::expressions);
         self.filters.iter().chain(self.dimensions.iter().map(|(expr, _)| expr)).chain(of_measures)
     }
 }

@@ -6,7 +6,6 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, Projection};
 
 use crate::sql;
-use crate::summary::Side;
 
 /// Those of the `wanted` columns that have bounds. For each, the plan gets a lower and an upper at its end.
 pub fn add(plan: &LogicalPlan, wanted: Vec<usize>) -> Result<(LogicalPlan, Vec<usize>)> {
@@ -15,13 +14,10 @@ pub fn add(plan: &LogicalPlan, wanted: Vec<usize>) -> Result<(LogicalPlan, Vec<u
             let (mut calls, mut found) = (aggregate.aggr_expr.clone(), Vec::new());
             let first_call = aggregate.schema.fields().len() - calls.len();
             for column in wanted.into_iter().filter(|column| *column >= first_call) {
-                let Expr::AggregateFunction(call) = calls[column - first_call].clone().unalias() else { continue };
-                let is_estimate =
-                    matches!(sql::request_of(&call), Ok(Some(request)) if request.side == Some(Side::Estimate));
-                for wrapper in ["lower_bound", "upper_bound"].into_iter().filter(|_| is_estimate) {
-                    let Some(bound) = sql::bound_of(&call, wrapper) else { continue };
-                    calls.push(Expr::AggregateFunction(bound).alias(format!("{wrapper} {}", calls.len())));
-                    found.extend((wrapper == "upper_bound").then_some(column));
+                for bound in
+                    sql::bounds_of(&calls[column - first_call]).inspect(|_| found.push(column)).into_iter().flatten()
+                {
+                    calls.push(bound.alias(format!("bound {}", calls.len())));
                 }
             }
             Ok((
@@ -45,9 +41,12 @@ pub fn add(plan: &LogicalPlan, wanted: Vec<usize>) -> Result<(LogicalPlan, Vec<u
             let added = input.schema().columns().split_off(projection.input.schema().fields().len());
             let (mut exprs, mut found) = (projection.expr.clone(), Vec::new());
             for column in wanted {
-                let Some(pair) = inner.iter().position(|own| Some(*own) == source(&column)) else { continue };
-                for bound in &added[2 * pair..][..2] {
-                    exprs.push(Expr::Column(bound.clone()).alias(format!("bound {} of {}", exprs.len(), bound.name)));
+                let of_input = inner.iter().position(|own| Some(*own) == source(&column));
+                let of_input = of_input.map(|pair| [0, 1].map(|side| Expr::Column(added[2 * pair + side].clone())));
+                let Some(bounds) = of_input.or_else(|| sql::bounds_of(&projection.expr[column])) else { continue };
+                for bound in bounds {
+                    let name = format!("bound {} of {}", exprs.len(), bound.schema_name());
+                    exprs.push(bound.alias(name));
                 }
                 found.push(column);
             }

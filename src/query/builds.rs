@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::pipeline::{Pipeline, Source, Summary};
 use crate::store::{Build, BuildId, Catalog, Edition};
@@ -36,8 +36,9 @@ impl Builds {
             let summary = pipelines[&build.sql].indexes_and_summaries().find(|summary| summary.name == build.name);
             let summary =
                 summary.with_context(|| format!("the catalog is damaged: nothing is named {}", build.name))?;
-            ensure!(summary.shape() == build.shape, "this release would misread the stored cells of {}", build.name);
-            Ok((id, summary.clone()))
+            let stored = (summary.shape() == build.shape).then(|| summary.clone());
+            let stored = stored.or_else(|| summary.as_stored(&build.shape).map(Arc::new));
+            Ok((id, stored.with_context(|| format!("this release would misread the stored cells of {}", build.name))?))
         };
         let summaries = all_builds().map(summary).collect::<Result<_>>()?;
         Ok(Builds { catalog, pipelines, summaries })
@@ -80,6 +81,13 @@ impl Builds {
 }
 
 impl View<'_> {
+    /// A summary whose build was made by another version of a program's own code.
+    pub fn outdated(&self) -> Option<&Summary> {
+        let is_outdated =
+            |own: &&Arc<Summary>| own.shape() != self.builds.catalog.builds[&self.edition.builds[&own.name]].shape;
+        self.pipeline.summaries.iter().find(is_outdated).map(AsRef::as_ref)
+    }
+
     pub fn index(&self, source: &Source) -> BuildId {
         self.edition.builds[&source.name]
     }

@@ -35,13 +35,13 @@ pub fn check(aggregation: &Aggregation, sample: &Summary) -> Result<()> {
         ensure!(columns.iter().any(|column| *column.name() == used.name), "has no column {}", used.name);
     }
     for call in &aggregation.calls {
-        let question =
-            sql::request_of(call)?.filter(|_| !call.params.distinct && !reaches_outside(&call.params.args[0]));
-        let is_estimable = question.is_some_and(|request| {
-            use crate::summary::Kind::*;
-            matches!(request.kind, Count | Sum | Quantiles)
+        let request =
+            sample.source.request(call)?.filter(|_| !call.params.distinct && !reaches_outside(&call.params.args[0]));
+        let is_estimable = request.is_some_and(|request| {
+            use Question::*;
+            matches!(request.question, Count | Total | Mean | Quantile(_)) || call.func.name() == "sum"
         });
-        ensure!(is_estimable, "cannot estimate {}", refusal::call_text(call));
+        ensure!(is_estimable, "cannot estimate {}", sql::call_text(call));
     }
     ensure!(!calls.is_empty(), "cannot tell which groups there are");
     Ok(())
@@ -145,11 +145,12 @@ impl Rewriter<'_> {
 
         let mut calls = Vec::new();
         for call in &aggregation.calls {
-            let request = sql::request_of(call)?.context("this is a bug: a call is no approximation")?;
+            let request = sample.source.request(call)?.context("this is a bug: a call is no approximation")?;
             let observed = Arc::new(Observed::of(&call.params.args[0], request.question, &rows, classes.clone())?);
+            let question = request.question;
             let judge = move |side| -> Judge {
                 let observed = observed.clone();
-                Arc::new(move |numbers| observed.answer(numbers, request.question, side))
+                Arc::new(move |numbers| observed.answer(numbers, question, side))
             };
             calls.push((request, call.params.filter.as_deref().cloned(), Box::new(judge) as _));
         }

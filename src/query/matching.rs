@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use datafusion::arrow::datatypes::FieldRef;
+use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::conjunction;
@@ -17,8 +17,8 @@ use datafusion::logical_expr::{Aggregate, Expr, col};
 use super::constancy::{self, witnesses};
 use super::time_rules::{TIME_COLUMN, conditions_of};
 use crate::pipeline::{Measure, Summary};
-use crate::sql::{self, Aggregation, Request, display};
-use crate::summary::Kind;
+use crate::sql::{self, Aggregation, display};
+use crate::summary::{Kind, Question, Request};
 use crate::time::Micros;
 
 /// Functions to which a value's repetitions make no difference, so that cells can stand in for events.
@@ -98,9 +98,9 @@ impl Match {
         }
     }
 
-    /// Whether no call is on the keys themselves.
-    pub fn merges_every_call(&self) -> bool {
-        self.calls.iter().all(sql::is_merging)
+    /// Whether every call merges cells, and can allow for buckets that the range cuts.
+    pub fn can_be_rough(&self) -> bool {
+        self.calls.iter().all(|call| sql::merged_request(call).is_some_and(|own| own.question != Question::Other))
     }
 
     /// `expr` in terms of a cell's dimensions and time.
@@ -155,20 +155,20 @@ impl Match {
     }
 
     fn call(&mut self, call: &AggregateFunction, output: &FieldRef) -> Result<AggregateFunction> {
-        let request = sql::request_of(call).map_err(sql::explain)?;
-        if let Some(request) = request.filter(|_| !call.params.distinct)
-            && let Ok(wanted) = Measure::of(call, request.kind, &self.summary.source)
+        let request = self.summary.source.request(call)?;
+        if let Some(request) = &request.filter(|_| !call.params.distinct)
+            && let Ok(wanted) = Measure::of(call, request, &self.summary.source)
         {
             // `count(x)` is also `count(*) FILTER (WHERE x IS NOT NULL)`.
             let mut of_rows = wanted.clone();
-            of_rows.filters.extend(of_rows.input.take_if(|_| wanted.kind == Kind::Count).map(Expr::is_not_null));
+            of_rows.filters.extend(of_rows.inputs.pop_if(|_| wanted.kind == Kind::count()).map(Expr::is_not_null));
             if let Some(merging) =
                 self.merge(&wanted, request, output).or_else(|| self.merge(&of_rows, request, output))
             {
                 return Ok(merging);
             }
         }
-        let lacks = || anyhow!("has no {}", super::refusal::call_text(call));
+        let lacks = || anyhow!("has no {}", sql::call_text(call));
         let name = call.func.name().rsplit(' ').next().unwrap_or_default();
         if !(call.params.distinct || IGNORE_REPEATS.contains(&name)) {
             return Err(lacks());
@@ -180,11 +180,14 @@ impl Match {
     }
 
     /// Merges a measure that gives `wanted`, whose further filters must be on dimensions and time.
-    fn merge(&mut self, wanted: &Measure, request: Request, output: &FieldRef) -> Option<AggregateFunction> {
+    fn merge(&mut self, wanted: &Measure, request: &Request, output: &FieldRef) -> Option<AggregateFunction> {
         let summary = self.summary.clone();
-        let (number, measure, filters) = summary.measures.iter().enumerate().find_map(|(number, measure)| {
-            let is_useful = measure.kind.serves(wanted.kind, request.question)
-                && measure.input == wanted.input
+        let mut measures: Vec<_> = summary.measures.iter().enumerate().collect();
+        measures.sort_by_key(|(_, measure)| measure.kind != wanted.kind);
+        let (number, measure, filters) = measures.into_iter().find_map(|(number, measure)| {
+            let is_useful = request.is_served_by(&measure.kind)
+                && (measure.inputs == wanted.inputs
+                    || (request.question == Question::Distinct && widens(measure, wanted)))
                 && measure.filters.iter().all(|filter| wanted.filters.contains(filter));
             let further = wanted
                 .filters
@@ -195,11 +198,17 @@ impl Match {
                 .then_some((number, measure, further))
         })?;
         let filter = conjunction(filters.into_iter().map(|filter| self.key(filter).ok()).collect::<Option<Vec<_>>>()?);
-        let function =
-            sql::merging(Request { kind: measure.kind, ..request }, measure.input_type.clone(), output.clone());
+        let function = sql::merging(request.of(&measure.kind), output.clone());
         let cell = col(cell_column(position_or_push(&mut self.measures, number)));
         Some(AggregateFunction::new_udf(Arc::new(function), vec![cell], false, filter.map(Box::new), Vec::new(), None))
     }
+}
+
+/// Whether `measure` folds the same integers as `narrow`, cast to `BIGINT`.
+fn widens(measure: &Measure, narrow: &Measure) -> bool {
+    matches!(&measure.inputs[..], [Expr::Cast(cast)] if *cast.expr == narrow.inputs[0])
+        && measure.input_types == [DataType::Int64]
+        && narrow.input_types[0].is_signed_integer()
 }
 
 /// Whether it has a subquery, or refers to an outer one's row.

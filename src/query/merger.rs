@@ -40,7 +40,7 @@ impl<'a> Merger<'a> {
         let converter =
             RowConverter::new(reading.program.keys.iter().map(|key| SortField::new(key.kind().clone())).collect())?;
         let measures = reading.measures.iter().map(|&number| &reading.summary.measures[number]);
-        let columns = measures.map(|measure| measure.kind.column(&measure.input_type)).collect();
+        let columns = measures.map(|measure| measure.kind.column()).collect();
         let (times, group_keys, saved, groups) = Default::default();
         Ok(Merger { reading, allowance, taken_bytes: 0, times, group_keys, saved, converter, groups, columns })
     }
@@ -94,9 +94,9 @@ impl<'a> Merger<'a> {
         for (place, group) in self.place(&dimensions, times, Some(passed_filter.clone()))? {
             cells[place as usize] = group;
         }
-        let mut update = |measure, values: &dyn Array, cells: &[Vec<u32>]| {
-            let columns = self.columns.iter_mut().zip(&self.reading.measures);
-            columns.filter(|(_, own)| **own == measure).try_for_each(|(column, _)| column.update(values, &[&cells[0]]))
+        let mut update = |measure, values: &[ArrayRef], cells: &[Vec<u32>]| {
+            let mut columns = self.columns.iter_mut().zip(&self.reading.measures).filter(|(_, own)| **own == measure);
+            columns.try_fold(Vec::new(), |_, (column, _)| column.update(values, &[&cells[0]]))
         };
         plan.measure(rows, &passed_filter, &[cells], flaws, &mut update)?;
         self.account()

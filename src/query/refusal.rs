@@ -10,7 +10,7 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use super::constancy::witnesses;
 use super::{Reading, Uncovered, View};
 use crate::pipeline::{Source, Summary};
-use crate::sql::{self, Aggregation, display};
+use crate::sql::{Aggregation, call_text, display};
 use crate::store::BuildId;
 use crate::time::{self, EVENT_TIMES, Micros};
 
@@ -45,19 +45,6 @@ pub fn condition(source: &Source, range: &Range<Micros>) -> String {
     [(">=", range.start), ("<", range.end)].into_iter().filter_map(bound).collect::<Vec<_>>().join(" AND ")
 }
 
-pub fn call_text(call: &AggregateFunction) -> String {
-    let (name, params) = (call.func.name(), &call.params);
-    let mut arguments: Vec<_> = params.args.iter().map(display).collect();
-    // A bound needs the same measure as its estimate.
-    let name = name.split_once(" of ").map_or(name, |(_, estimate)| {
-        arguments.truncate(if estimate == "approx_quantile" { 2 } else { 1 });
-        estimate
-    });
-    let arguments = if name.ends_with("count") && arguments == ["1"] { "*".to_owned() } else { arguments.join(", ") };
-    let filter = params.filter.as_ref().map_or(String::new(), |filter| format!(" FILTER (WHERE {})", display(filter)));
-    format!("{name}({}{arguments}){filter}", if params.distinct { "DISTINCT " } else { "" })
-}
-
 /// `lacks` says what each summary is missing.
 pub fn of_mismatch(aggregation: &Aggregation, source: &Source, lacks: &[String]) -> Error {
     let why = if lacks.is_empty() { format!("{} has none", source.name) } else { lacks.join("; ") };
@@ -90,7 +77,7 @@ pub fn of_mismatch(aggregation: &Aggregation, source: &Source, lacks: &[String])
                 dimensions.push(argument);
                 continue;
             }
-            _ if matches!(sql::request_of(call), Ok(Some(_))) => {
+            _ if matches!(source.request(call), Ok(Some(_))) => {
                 calls.push(call_text(call));
                 continue;
             }

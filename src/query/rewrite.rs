@@ -15,8 +15,8 @@ use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder,
 use super::scan::Findings;
 use super::{CellSource, Served, Statement, View, from_samples, recipe, refusal};
 use crate::pipeline::Source;
-use crate::sql::{self, Aggregation, Allowance, DEFAULT_CONFIDENCE, Judge, Planner, Request};
-use crate::summary::{Question, Side, values};
+use crate::sql::{self, Aggregation, Allowance, DEFAULT_CONFIDENCE, Judge, Planner};
+use crate::summary::{Request, Side, values};
 
 const ROW_COLUMN: &str = "_number of the row";
 
@@ -110,7 +110,7 @@ impl Rewriter<'_> {
     ) -> Result<LogicalPlan> {
         let mut is_approximate = !aggregation.calls.is_empty();
         for call in &aggregation.calls {
-            let request = sql::request_of(call).map_err(sql::explain)?;
+            let request = source.request(call)?;
             is_approximate &= request.is_some_and(|request| request.side.is_some()) && !call.params.distinct;
         }
         let (candidates, mut lacks) = self.candidates(source, aggregate, aggregation)?;
@@ -129,7 +129,7 @@ impl Rewriter<'_> {
         // With an exact call, this only finds out whether its twin would be answered.
         let can_be_rough = aggregation.calls.iter().all(|call| refusal::twin(call).is_some());
         let mergers =
-            candidates.iter().take_while(|candidate| can_be_rough && candidate.matched.merges_every_call()).count();
+            candidates.iter().take_while(|candidate| can_be_rough && candidate.matched.can_be_rough()).count();
         let mut drafts = Vec::from_iter(self.roughly(&candidates[..mergers], aggregate)?);
         for sample in self.view.pipeline.summaries_of(source).filter(|summary| summary.sampler().is_some()) {
             match from_samples::check(aggregation, sample) {
@@ -204,18 +204,12 @@ impl Estimator {
 impl Draft {
     /// Of its calls' bounds, against their size. It is the same for an estimate and for its bounds.
     fn width(&self, planner: &Planner) -> Result<f64> {
-        let kind = |question| {
-            if matches!(question, Question::Count | Question::Distinct(_)) {
-                DataType::Int64
-            } else {
-                DataType::Float64
-            }
-        };
-        let sides = self.estimator.calls.iter().enumerate().flat_map(|(call, (request, ..))| {
-            [Side::Lower(DEFAULT_CONFIDENCE), Side::Upper(DEFAULT_CONFIDENCE)]
-                .map(|side| (call, side, kind(request.question)))
-        });
-        let (rows, mut widest) = (planner.run(&self.estimator.plan(sides)?)?, 0f64);
+        let mut sides = Vec::new();
+        for (call, (request, ..)) in self.estimator.calls.iter().enumerate() {
+            let kind = request.output_type()?;
+            sides.extend([Side::Lower, Side::Upper].map(|side| (call, side(DEFAULT_CONFIDENCE), kind.clone())));
+        }
+        let (rows, mut widest) = (planner.run(&self.estimator.plan(sides.into_iter())?)?, 0f64);
         for pair in rows.columns()[rows.num_columns() - 2 * self.estimator.calls.len()..].chunks(2) {
             let (lower, upper) = (values::floats(&pair[0])?, values::floats(&pair[1])?);
             let known = (0..rows.num_rows()).filter(|row| pair[0].is_valid(*row) && pair[1].is_valid(*row));

@@ -141,11 +141,9 @@ impl<'a> Splicer<'a, '_> {
 /// The old measure that a changed one took over from: the one that is written alike, or else the only
 /// one of its kind and type to have gone, if this is the only one to have come.
 fn counterpart(old: &Summary, new: &Summary, number: usize) -> Option<usize> {
-    let written = |measure: &Measure| {
-        (measure.kind, measure.input.iter().chain(&measure.filters).map(display).collect::<Vec<_>>())
-    };
+    let written = |measure: &Measure| (measure.kind.clone(), measure.expressions().map(display).collect::<Vec<_>>());
     let measure = &new.measures[number];
-    let can_merge = |other: &Measure| (other.kind, &other.input_type) == (measure.kind, &measure.input_type);
+    let can_merge = |other: &Measure| (&other.kind, &other.input_types) == (&measure.kind, &measure.input_types);
     let only_in = |summary: &Summary, other: &Summary| {
         let is_unmatched = |measure: &Measure| other.measures.iter().all(|theirs| written(theirs) != written(measure));
         let mut unmatched = (0..summary.measures.len())

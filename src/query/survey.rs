@@ -80,8 +80,7 @@ fn of_aggregate(
     aggregation: &Aggregation,
     pipeline: &Pipeline,
 ) -> Result<Verdict> {
-    let requests = aggregation.calls.iter().map(sql::request_of).collect::<Result<Vec<_>, _>>();
-    let requests = requests.map_err(sql::explain)?;
+    let requests = aggregation.calls.iter().map(|call| source.request(call)).collect::<Result<Vec<_>>>()?;
     let (samples, summaries): (Vec<_>, Vec<_>) = pipeline.summaries_of(source).partition(|own| own.sampler().is_some());
     let (mut verdicts, mut lacks) = (Vec::new(), Vec::new());
     for summary in summaries {
@@ -95,7 +94,7 @@ fn of_aggregate(
     }
     let sample = samples.into_iter().find(|sample| from_samples::check(aggregation, sample).is_ok());
     let why = if lacks.is_empty() { format!("{} has no summary", source.name) } else { lacks.join("; ") };
-    let is_approximate = requests.iter().all(|request| request.is_some_and(|request| request.side.is_some()));
+    let is_approximate = requests.iter().all(|request| request.as_ref().is_some_and(|request| request.side.is_some()));
     let text = match sample {
         Some(sample) if is_approximate => format!("{why}. Without the log, {} estimates it", sample.name),
         Some(sample) => format!("{why}. {} could estimate its approx_ twin", sample.name),

@@ -33,7 +33,11 @@ pub(super) fn planner_for(query: &mut Query, pipeline: &Pipeline, allowance: Arc
     let mut planner = Planner::new(zone, allowance)?;
     pipeline.sources.iter().for_each(|source| source.add_to(&mut planner));
     for sample in pipeline.summaries.iter().filter(|summary| summary.sampler().is_some()) {
-        let table = SourceTable { name: sample.name.clone(), schema: listing_schema(sample)? };
+        let table = SourceTable {
+            name: sample.name.clone(),
+            schema: listing_schema(sample)?,
+            event_time: sample.source.event_time.clone(),
+        };
         planner.add_table(TableReference::bare(sample.name.as_str()), Arc::new(table));
     }
     planner.other_tables =

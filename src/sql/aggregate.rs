@@ -1,137 +1,106 @@
-//! SQL's aggregate functions, as questions put to summaries.
+//! The summaries' functions, as DataFusion's aggregates.
 
 use std::any::Any;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
-use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
+use datafusion::common::{DFSchema, ScalarValue, not_impl_err, plan_datafusion_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
-use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, GroupsAccumulator, Signature, Volatility};
+use datafusion::logical_expr::{
+    Accumulator, AggregateUDF, AggregateUDFImpl, Expr, ExprSchemable, GroupsAccumulator, Signature, Volatility,
+};
 use datafusion::physical_expr::expressions::Literal;
 
 use super::accumulator::{Cells, Recomputed};
-use crate::summary::{Kind, Question, Side};
-
-pub const DEFAULT_CONFIDENCE: f64 = 0.95;
-const MAX_TOP: f64 = 1000.0;
-
-/// A call's meaning: the summary that folds its first argument, and what is then read from it.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Request {
-    pub kind: Kind,
-    pub question: Question,
-    /// What is wanted of an approximation; `None` if only the exact value will do.
-    pub side: Option<Side>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Function {
-    Sum,
-    Mean,
-    Variance { of_sample: bool, root: bool },
-    Distinct,
-    Quantile,
-    Median,
-    Top,
-    ApproxCount,
-    ApproxSum,
-    ApproxMean,
-}
-
-const FUNCTIONS: [(Function, &[&str]); 13] = [
-    (Function::Sum, &["sum"]),
-    (Function::Mean, &["avg", "mean"]),
-    (Function::Variance { of_sample: true, root: false }, &["var", "variance", "var_samp", "var_sample"]),
-    (Function::Variance { of_sample: false, root: false }, &["var_pop", "var_population"]),
-    (Function::Variance { of_sample: true, root: true }, &["stddev", "stddev_samp"]),
-    (Function::Variance { of_sample: false, root: true }, &["stddev_pop"]),
-    (Function::Distinct, &["approx_distinct", "approx_count_distinct"]),
-    (Function::Quantile, &["approx_quantile", "approx_percentile"]),
-    (Function::Median, &["approx_median"]),
-    (Function::Top, &["approx_top_k"]),
-    (Function::ApproxCount, &["approx_count"]),
-    (Function::ApproxSum, &["approx_sum"]),
-    (Function::ApproxMean, &["approx_avg"]),
-];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Bound {
-    Lower,
-    Upper,
-}
+use super::wrapper::Wrapper;
+use super::{display, external};
+use crate::summary::{self, Function, Kind, Question, Request, Side, values};
 
 /// Our functions, which replace DataFusion's of the same names. Its `count`, `min` and `max` stay.
 pub(super) fn functions() -> impl Iterator<Item = Arc<AggregateUDF>> {
-    FUNCTIONS.into_iter().flat_map(|(function, names)| {
-        let bounds = [("lower_bound", Bound::Lower), ("upper_bound", Bound::Upper)];
-        let bounded = bounds
-            .into_iter()
-            .filter_map(move |(wrapper, bound)| Some((bound_name(wrapper, names[0])?, &[][..], Some(bound))));
-        bounded.chain([(names[0].to_owned(), &names[1..], None)]).map(move |(name, aliases, bound)| {
-            let aliases = aliases.iter().map(|alias| alias.to_string()).collect();
-            let reads = Reads::Values(function, bound);
-            Arc::new(AggregateUDF::new_from_impl(Aggregate {
-                name,
-                aliases,
-                reads,
-                signature: Signature::user_defined(Volatility::Immutable),
-            }))
-        })
+    summary::functions().iter().flat_map(|function| {
+        let wrappers = Wrapper::ALL.into_iter().filter(|wrapper| wrapper.can_wrap(function));
+        wrappers.map(Some).chain([None]).map(move |wrapper| udf(function, wrapper))
     })
 }
 
-/// The internal name of `wrapper(inner(…))`, if `inner` has bounds.
-pub(super) fn bound_name(wrapper: &str, inner: &str) -> Option<String> {
-    let (function, names) = FUNCTIONS.iter().find(|(_, names)| names.contains(&inner))?;
-    (names[0].starts_with("approx_") && *function != Function::Top).then(|| format!("{wrapper} of {}", names[0]))
+fn udf(function: &'static Function, wrapper: Option<Wrapper>) -> Arc<AggregateUDF> {
+    let (name, aliases) = Wrapper::names(wrapper, function.names);
+    let (reads, signature) = (Reads::Values(function, wrapper), Signature::user_defined(Volatility::Immutable));
+    Arc::new(AggregateUDF::new_from_impl(Aggregate { name, aliases, reads, signature }))
 }
 
-/// The call that gives a `wrapper` bound at the default confidence, if `call` is an estimate or a bound.
-pub fn bound_of(call: &AggregateFunction, wrapper: &str) -> Option<AggregateFunction> {
-    let name = call.func.name().rsplit(' ').next()?;
-    let mut bound =
-        AggregateFunction { func: super::planner::aggregate_named(&bound_name(wrapper, name)?)?, ..call.clone() };
-    bound.params.args.truncate(if name == "approx_quantile" { 2 } else { 1 });
-    Some(bound)
+fn reads(call: &AggregateFunction) -> Option<&Reads> {
+    (call.func.inner().as_ref() as &dyn Any).downcast_ref::<Aggregate>().map(|aggregate| &aggregate.reads)
 }
 
-/// What a planned call asks of its values, or `None` if no summary keeps that. `DISTINCT` is not looked at.
-pub fn request_of(call: &AggregateFunction) -> Result<Option<Request>> {
-    let Some(aggregate) = (call.func.inner().as_ref() as &dyn Any).downcast_ref::<Aggregate>() else {
-        return Ok(match call.func.name() {
-            "count" if call.params.args.len() == 1 => {
-                Some(Request { kind: Kind::Count, question: Question::Count, side: None })
-            }
-            "min" => Some(Request { kind: Kind::Min, question: Question::Value, side: None }),
-            "max" => Some(Request { kind: Kind::Max, question: Question::Value, side: None }),
-            _ => None,
-        });
-    };
-    aggregate.request(call.params.args[1..].iter().map(|argument| argument.as_literal())).map(Some)
+/// The calls of its lower and its upper bound at the default confidence, if `call` is an estimate that has them.
+pub(super) fn bounds_of(call: &AggregateFunction) -> Option<[Expr; 2]> {
+    let Reads::Values(function, None) = reads(call)? else { return None };
+    let bound =
+        |wrapper| Expr::AggregateFunction(AggregateFunction { func: udf(function, Some(wrapper)), ..call.clone() });
+    function.has_bounds.then(|| Wrapper::BOUNDS.map(bound))
 }
 
-/// An aggregate that merges saved cells of `request.kind` over `input`, and answers as `output`.
-pub fn merging(request: Request, input: DataType, output: FieldRef) -> AggregateUDF {
+/// What a planned call on rows of `schema` asks of them, or `None` if no summary keeps that. `DISTINCT` is not looked at.
+pub fn request_of(call: &AggregateFunction, schema: &DFSchema) -> Result<Option<Request>> {
+    let arguments = &call.params.args;
+    let types = arguments.iter().map(|argument| argument.get_type(schema)).collect::<Result<Vec<_>>>()?;
+    match (reads(call), call.func.name(), &types[..]) {
+        (Some(reads), ..) => {
+            let constants: Vec<_> = arguments.iter().map(Expr::as_literal).collect();
+            reads.request(&types, Some(&constants)).map(|(request, _)| Some(request))
+        }
+        (_, "count", [_]) => Ok(Some(Request::asking(Kind::count(), Question::Count))),
+        (_, name @ ("min" | "max"), [input]) if values::is_plain(input) => {
+            Ok(Some(Request::asking(Kind::extreme(input, name == "max"), Question::Value)))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// About as it was written. A bound stands for its estimate, which needs the same measure.
+pub fn call_text(call: &AggregateFunction) -> String {
+    let (mut name, params) = (call.func.name(), &call.params);
+    let mut arguments: Vec<_> = params.args.iter().map(display).collect();
+    if let Some(Reads::Values(function, _)) = reads(call) {
+        let unnamed = arguments.iter().skip(1).position(|text| text == "NULL").map_or(usize::MAX, |gap| gap + 1);
+        let given = arguments
+            .into_iter()
+            .zip(function.parameters)
+            .enumerate()
+            .filter(|(at, (text, _))| *at == 0 || text != "NULL");
+        arguments =
+            given.map(|(at, (text, name))| if at < unnamed { text } else { format!("{name} => {text}") }).collect();
+        name = function.name();
+    }
+    let arguments = if name.ends_with("count") && arguments == ["1"] { "*".to_owned() } else { arguments.join(", ") };
+    let filter = params.filter.as_ref().map_or(String::new(), |filter| format!(" FILTER (WHERE {})", display(filter)));
+    format!("{name}({}{arguments}){filter}", if params.distinct { "DISTINCT " } else { "" })
+}
+
+/// An aggregate that merges saved cells of the request's kind, and answers as `output`.
+pub fn merging(request: Request, output: FieldRef) -> AggregateUDF {
     // The optimiser takes calls with one name and the same arguments for the same call.
     let (name, signature) = (format!("merge {request:?}"), Signature::any(1, Volatility::Immutable));
     AggregateUDF::new_from_impl(Aggregate {
         name,
         aliases: Vec::new(),
-        reads: Reads::Cells { request, input, output },
+        reads: Reads::Cells(request, output),
         signature,
     })
 }
 
-pub fn is_merging(call: &AggregateFunction) -> bool {
-    let aggregate = (call.func.inner().as_ref() as &dyn Any).downcast_ref::<Aggregate>();
-    aggregate.is_some_and(|aggregate| matches!(aggregate.reads, Reads::Cells { .. }))
+/// What it asks of saved cells, if it merges them.
+pub fn merged_request(call: &AggregateFunction) -> Option<&Request> {
+    if let Reads::Cells(request, _) = reads(call)? { Some(request) } else { None }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Aggregate {
     name: String,
     aliases: Vec<String>,
@@ -139,13 +108,19 @@ struct Aggregate {
     signature: Signature,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 enum Reads {
-    Values(Function, Option<Bound>),
-    Cells { request: Request, input: DataType, output: FieldRef },
+    /// A bound's confidence follows all of the function's own arguments.
+    Values(&'static Function, Option<Wrapper>),
+    Cells(Request, FieldRef),
 }
 
-// A request's floats are checked to lie in a range, so none is NaN.
+impl PartialEq for Aggregate {
+    fn eq(&self, other: &Aggregate) -> bool {
+        self.name == other.name
+    }
+}
+
 impl Eq for Aggregate {}
 
 impl Hash for Aggregate {
@@ -154,61 +129,35 @@ impl Hash for Aggregate {
     }
 }
 
-impl Aggregate {
-    /// `constants` are the arguments after the first, as far as they are literals.
-    fn request<'a>(&self, mut constants: impl Iterator<Item = Option<&'a ScalarValue>>) -> Result<Request> {
-        let (function, bound) = match self.reads {
-            Reads::Values(function, bound) => (function, bound),
-            Reads::Cells { request, .. } => return Ok(request),
+impl Reads {
+    /// Also gives the types that the arguments must have.
+    fn request(
+        &self,
+        types: &[DataType],
+        constants: Option<&[Option<&ScalarValue>]>,
+    ) -> Result<(Request, Vec<DataType>)> {
+        let (function, wrapper) = match self {
+            Reads::Values(function, wrapper) => (function, *wrapper),
+            Reads::Cells(request, _) => return Ok((request.clone(), types.to_vec())),
         };
-        let mut number = |what: &str, default: Option<f64>, is_allowed: fn(f64) -> bool| {
-            let given = constants.next().map_or(default, |constant| match constant {
-                Some(ScalarValue::Float64(number)) => *number,
-                _ => None,
-            });
-            given.filter(|number| is_allowed(*number)).ok_or_else(|| plan_datafusion_err!("{} needs {what}", self.name))
-        };
-        let rank = match function {
-            Function::Quantile => {
-                number("a constant rank from 0 to 1, such as 0.99", None, |rank| (0.0..=1.0).contains(&rank))?
-            }
-            _ => 0.5,
-        };
-        let mut confidence = || {
-            number("a constant confidence from 0.5 to 0.999", Some(DEFAULT_CONFIDENCE), |c| (0.5..=0.999).contains(&c))
-        };
-        let side = match bound {
-            None => Side::Estimate,
-            Some(Bound::Lower) => Side::Lower(confidence()?),
-            Some(Bound::Upper) => Side::Upper(confidence()?),
-        };
-        let (kind, question) = match function {
-            Function::Sum => (Kind::Sum, Question::Value),
-            Function::Mean | Function::ApproxMean => (Kind::Sum, Question::Mean),
-            Function::ApproxCount => (Kind::Count, Question::Count),
-            Function::ApproxSum => (Kind::Sum, Question::Total),
-            Function::Variance { of_sample, root } => (Kind::Moments, Question::Variance { of_sample, root }),
-            Function::Distinct => (Kind::Distinct, Question::Distinct(side)),
-            Function::Quantile | Function::Median => (Kind::Quantiles, Question::Quantile(rank, side)),
-            Function::Top => {
-                let k = number("a constant whole number from 1 to 1000", None, |k| {
-                    (1.0..=MAX_TOP).contains(&k) && k.fract() == 0.0
-                })?;
-                (Kind::top(k as usize), Question::Top(k as usize))
-            }
-        };
-        Ok(Request { kind, question, side: self.name.contains("approx_").then_some(side) })
+        let own = if wrapper.is_some() { types.len().min(function.parameters.len()) } else { types.len() };
+        let confidence = constants.and_then(|constants| constants.get(own).copied());
+        let side = wrapper.map_or(Ok(Side::Estimate), |wrapper| wrapper.side(confidence))?;
+        let planned = function.request(&types[..own], constants.map(|constants| &constants[..own]), side);
+        let (request, coerced) = planned.map_err(|error| plan_datafusion_err!("{error:#}"))?;
+        let request = if wrapper == Some(Wrapper::Size) { request.for_size() } else { request };
+        Ok((request, [&coerced, &types[own..]].concat()))
     }
 
     fn cells(&self, call: &AccumulatorArgs) -> Result<Cells> {
-        let literals = call.exprs[1..]
-            .iter()
-            .map(|expr| (expr.as_ref() as &dyn Any).downcast_ref::<Literal>().map(Literal::value));
-        let request = self.request(literals)?;
-        Ok(match &self.reads {
-            Reads::Values(..) => Cells::of_values(request, call.expr_fields[0].data_type().clone()),
-            Reads::Cells { input, .. } => Cells::of_saved(request, input.clone()),
-        })
+        let constants =
+            call.exprs.iter().map(|expr| (expr.as_ref() as &dyn Any).downcast_ref::<Literal>().map(Literal::value));
+        let types: Vec<_> = call.expr_fields.iter().map(|field| field.data_type().clone()).collect();
+        let (request, _) = self.request(&types, Some(&constants.collect::<Vec<_>>()))?;
+        if call.is_distinct && request.inputs.len() > 1 {
+            return not_impl_err!("DISTINCT in an aggregate of several columns");
+        }
+        Ok(Cells::new(request, matches!(self, Reads::Cells(..))))
     }
 }
 
@@ -226,46 +175,30 @@ impl AggregateUDFImpl for Aggregate {
     }
 
     fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
-        let Reads::Values(function, bound) = self.reads else { return Ok(given.to_vec()) };
-        let needed = if matches!(function, Function::Quantile | Function::Top) { 2 } else { 1 };
-        if !(needed..=needed + usize::from(bound.is_some())).contains(&given.len()) {
-            return plan_err!("{} takes {}", self.name, if needed == 1 { "one argument" } else { "two arguments" });
-        }
-        let input = if given[0].is_null() { DataType::Float64 } else { given[0].clone() };
-        let kind = match function {
-            Function::ApproxCount => Kind::Count,
-            Function::Distinct | Function::Top => Kind::Distinct,
-            _ => Kind::Sum,
-        };
-        if !kind.takes(&input) {
-            return plan_err!("{} cannot take values of type {input}", self.name);
-        }
-        Ok([input].into_iter().chain(given[1..].iter().map(|_| DataType::Float64)).collect())
+        self.reads.request(given, None).map(|(_, coerced)| coerced)
     }
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        Ok(match &self.reads {
-            Reads::Values(Function::Sum, _) => Kind::sum_type(&arguments[0]),
-            Reads::Values(Function::Distinct | Function::ApproxCount, _) => DataType::Int64,
-            Reads::Values(Function::Top, _) => Kind::top_type(&arguments[0]),
-            Reads::Values(..) => DataType::Float64,
-            Reads::Cells { output, .. } => output.data_type().clone(),
-        })
+        match &self.reads {
+            Reads::Cells(_, output) => Ok(output.data_type().clone()),
+            reads => reads.request(arguments, None)?.0.output_type().map_err(external),
+        }
     }
 
     fn is_nullable(&self) -> bool {
-        !matches!(&self.reads, Reads::Cells { output, .. } if !output.is_nullable())
+        !matches!(&self.reads, Reads::Cells(_, output) if !output.is_nullable())
     }
 
-    /// What a correlated subquery gives when it finds no rows.
+    /// What a correlated subquery gives when it finds no rows. It is not told the arguments, so integers stand in.
     fn default_value(&self, kind: &DataType) -> Result<ScalarValue> {
-        match self.reads {
-            Reads::Values(Function::Distinct | Function::ApproxCount, _)
-            | Reads::Cells { request: Request { question: Question::Count | Question::Distinct(_), .. }, .. } => {
-                ScalarValue::new_zero(kind)
-            }
-            _ => ScalarValue::try_from(kind),
-        }
+        let request = match &self.reads {
+            Reads::Cells(request, _) => Some(request.clone()),
+            reads @ Reads::Values(function, _) => (1..=function.parameters.len())
+                .find_map(|count| reads.request(&vec![DataType::Int64; count], None).ok())
+                .map(|(request, _)| request),
+        };
+        let of_nothing = request.and_then(|request| request.of_nothing().ok()?.cast_to(kind).ok());
+        of_nothing.map_or_else(|| ScalarValue::try_from(kind), Ok)
     }
 
     fn order_sensitivity(&self) -> AggregateOrderSensitivity {
@@ -282,11 +215,11 @@ impl AggregateUDFImpl for Aggregate {
     }
 
     fn accumulator(&self, call: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        if call.is_distinct { self.create_sliding_accumulator(call) } else { Ok(Box::new(self.cells(&call)?)) }
+        if call.is_distinct { self.create_sliding_accumulator(call) } else { Ok(Box::new(self.reads.cells(&call)?)) }
     }
 
     fn create_sliding_accumulator(&self, call: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(Recomputed::new(self.cells(&call)?, call.is_distinct)))
+        Ok(Box::new(Recomputed::new(self.reads.cells(&call)?, &call)))
     }
 
     fn groups_accumulator_supported(&self, call: AccumulatorArgs) -> bool {
@@ -294,6 +227,6 @@ impl AggregateUDFImpl for Aggregate {
     }
 
     fn create_groups_accumulator(&self, call: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(self.cells(&call)?))
+        Ok(Box::new(self.reads.cells(&call)?))
     }
 }

@@ -14,6 +14,7 @@ use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, TableSource};
 pub struct SourceTable {
     pub name: String,
     pub schema: SchemaRef,
+    pub event_time: String,
 }
 
 impl TableSource for SourceTable {

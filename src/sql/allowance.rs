@@ -1,6 +1,6 @@
 //! What one query may use: memory, and time.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -15,6 +15,7 @@ const FAIR_TURN: Duration = Duration::from_millis(250);
 
 thread_local! {
     static MAY_GIVE_WAY: Cell<bool> = const { Cell::new(false) };
+    static CURRENT: RefCell<Option<Arc<Allowance>>> = const { RefCell::new(None) };
 }
 
 /// Once it has run short the query fails, even if DataFusion could go on by merging in another
@@ -85,6 +86,20 @@ impl Allowance {
         Allowance::new(usize::MAX)
     }
 
+    /// Makes it the [current](Self::current) one, for functions to which DataFusion hands no context.
+    pub(super) fn during<T>(self: &Arc<Allowance>, work: impl FnOnce() -> T) -> T {
+        let before = CURRENT.replace(Some(self.clone()));
+        (work(), CURRENT.set(before)).0
+    }
+
+    pub(super) fn current() -> Arc<Allowance> {
+        CURRENT.with_borrow(Clone::clone).unwrap_or_else(Allowance::unlimited)
+    }
+
+    pub(super) fn reserve(&self) -> Reserved<'_> {
+        Reserved { allowance: self, bytes: 0 }
+    }
+
     pub fn take(&self, bytes: usize) -> Result<()> {
         if self.add(bytes) > self.limit_bytes {
             self.give_back(bytes);
@@ -118,6 +133,24 @@ impl Allowance {
             "the query needs more than the {} that the worker's budget leaves for queries; ask for fewer groups, or run the worker with a larger --memory",
             ByteSize(self.limit_bytes as u64)
         )))
+    }
+}
+
+/// Memory that is given back when this is dropped.
+pub(super) struct Reserved<'a> {
+    allowance: &'a Allowance,
+    bytes: usize,
+}
+
+impl Reserved<'_> {
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        self.allowance.take(bytes).map(|()| self.bytes += bytes)
+    }
+}
+
+impl Drop for Reserved<'_> {
+    fn drop(&mut self) {
+        self.allowance.give_back(self.bytes);
     }
 }
 

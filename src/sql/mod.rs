@@ -4,6 +4,7 @@ mod accumulator;
 mod aggregate;
 mod aggregation;
 mod allowance;
+mod arguments;
 mod by_rows;
 mod checked;
 mod detours;
@@ -13,9 +14,11 @@ mod harmonise;
 mod planner;
 mod row_expr;
 mod scalar;
+mod sketch_scalar;
 pub mod syntax;
+mod wrapper;
 
-pub use aggregate::{DEFAULT_CONFIDENCE, Request, bound_of, is_merging, merging, request_of};
+pub use aggregate::{call_text, merged_request, merging, request_of};
 pub use aggregation::{Aggregation, SourceTable, source_name};
 pub use allowance::{Allowance, give_way, query_thread};
 pub use by_rows::{Judge, by_rows};
@@ -29,6 +32,7 @@ pub use growth::limited;
 pub use planner::{Planner, check_read_only, function_names, is_aggregate, is_repeatable, parameter_types};
 pub use row_expr::{Failure, RowExpr};
 pub use scalar::{sample_row, time_bucket};
+pub use wrapper::{DEFAULT_CONFIDENCE, bounds_of};
 
 use crate::time::Zone;
 
@@ -75,7 +79,10 @@ pub fn message(error: &DataFusionError) -> String {
         DataFusionError::NotImplemented(what) => format!("not supported: {what}"),
         root => root.message().into_owned(),
     };
-    message.split("\n\tCandidate functions").next().unwrap_or_default().trim().replace('\n', " ")
+    // A function's own refusal of its arguments says more than what is put around it.
+    let own = message.split_once("coercion failed with: Error during planning: ");
+    let own = own.and_then(|(_, own)| own.split(". No function matches").next());
+    own.unwrap_or(&message).split("\n\tCandidate functions").next().unwrap_or_default().trim().replace('\n', " ")
 }
 
 pub fn explain(error: DataFusionError) -> anyhow::Error {

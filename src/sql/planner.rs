@@ -1,5 +1,6 @@
 //! The one way from SQL to a plan, and from a plan to rows.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
@@ -25,7 +26,9 @@ use datafusion::sql::sqlparser::ast;
 
 use super::checked::CheckedArithmetic;
 use super::harmonise::Harmonise;
-use super::{Allowance, aggregate, collect, detours, growth, runtime, scalar, syntax, timestamp_type};
+use super::{
+    Allowance, SourceTable, aggregate, collect, detours, growth, runtime, scalar, sketch_scalar, syntax, timestamp_type,
+};
 use crate::time::{Micros, Zone};
 
 struct Functions {
@@ -58,6 +61,7 @@ static FUNCTIONS: LazyLock<Functions> = LazyLock::new(|| {
                 .into_iter()
                 .map(growth::limited)
                 .chain([scalar::time_bucket()])
+                .chain(sketch_scalar::functions())
         ),
         higher_order: by_name!(SessionStateDefaults::default_higher_order_functions()),
         aggregate: by_name!(exact.chain(aggregate::functions())),
@@ -77,10 +81,6 @@ pub fn is_aggregate(function: &str) -> bool {
 
 pub fn function_names() -> Vec<String> {
     [suggestible(&FUNCTIONS.scalar), suggestible(&FUNCTIONS.aggregate), suggestible(&FUNCTIONS.window)].concat()
-}
-
-pub(super) fn aggregate_named(name: &str) -> Option<Arc<AggregateUDF>> {
-    FUNCTIONS.aggregate.get(name).cloned()
 }
 
 pub fn check_read_only(plan: &LogicalPlan) -> Result<()> {
@@ -131,7 +131,14 @@ impl Planner {
 
     /// The plan as it was written, whose parameters may still be open.
     pub fn translate(&self, mut query: ast::Query) -> Result<LogicalPlan> {
-        syntax::desugar(&mut query).map_err(DataFusionError::Plan)?;
+        let used = syntax::table_names(&query);
+        let sources =
+            self.tables.iter().filter_map(|(_, table)| (table.as_ref() as &dyn Any).downcast_ref::<SourceTable>());
+        let mut times =
+            Vec::from_iter(sources.filter(|own| used.contains(&own.name)).map(|own| own.event_time.as_str()));
+        times.dedup();
+        syntax::desugar(&mut query, if let [time] = times[..] { Some(time) } else { None })
+            .map_err(DataFusionError::Plan)?;
         let options = ParserOptions::new()
             .with_parse_float_as_decimal(true)
             .with_map_string_types_to_utf8view(false)
@@ -166,7 +173,7 @@ impl Planner {
 
     pub fn run(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
         let plan = &detours::add(plan.clone())?;
-        collect(self.state.create_physical_plan(plan), self.state.task_ctx(), &self.memory)
+        self.memory.during(|| collect(self.state.create_physical_plan(plan), self.state.task_ctx(), &self.memory))
     }
 }
 

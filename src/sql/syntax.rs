@@ -122,6 +122,7 @@ struct Rewriter<'a> {
     result: Result<(), String>,
     /// With it, tables are all that is rewritten.
     tables: Option<RewriteTable<'a>>,
+    event_time: Option<&'a str>,
 }
 
 type RewriteTable<'a> = &'a mut dyn FnMut(&mut TableFactor) -> Result<()>;
@@ -216,14 +217,14 @@ pub fn cast(expr: Expr, data_type: DataType) -> Expr {
     Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
 }
 
-pub(super) fn desugar(query: &mut Query) -> Result<(), String> {
-    let mut rewriter = Rewriter { result: Ok(()), tables: None };
+pub(super) fn desugar(query: &mut Query, event_time: Option<&str>) -> Result<(), String> {
+    let mut rewriter = Rewriter { result: Ok(()), tables: None, event_time };
     let _ = VisitMut::visit(query, &mut rewriter);
     rewriter.result
 }
 
 pub fn rewrite_tables(query: &mut Query, rewrite: RewriteTable) -> Result<()> {
-    let mut rewriter = Rewriter { result: Ok(()), tables: Some(rewrite) };
+    let mut rewriter = Rewriter { result: Ok(()), tables: Some(rewrite), event_time: None };
     let _ = VisitMut::visit(query, &mut rewriter);
     rewriter.result.map_err(anyhow::Error::msg)
 }
@@ -259,25 +260,17 @@ impl VisitorMut for Rewriter<'_> {
                     );
                 }
             }
-            Expr::Function(function) if ["lower_bound", "upper_bound"].contains(&function_name(function).as_str()) => {
-                match bound_call(function) {
-                    Some(call) => *function = call,
-                    None => self.result = Err(bound_usage(function)),
-                }
-            }
-            Expr::Function(function) if function_name(function) == "approx_count" => {
-                if let FunctionArguments::List(list) = &mut function.args
-                    && let [FunctionArg::Unnamed(star @ FunctionArgExpr::Wildcard)] = &mut list.args[..]
-                {
-                    *star = FunctionArgExpr::Expr(Expr::value(Value::Number("1".to_owned(), false)));
-                }
-            }
             Expr::Function(function) if ["to_char", "date_format"].contains(&function_name(function).as_str()) => {
                 if let FunctionArguments::List(list) = &function.args
                     && let [_, FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Value(format)))] = &list.args[..]
                     && matches!(&format.value, Value::SingleQuotedString(format) if !format.contains('%'))
                 {
                     self.result = Err("to_char takes a strftime format, such as '%Y-%m'".to_owned());
+                }
+            }
+            Expr::Function(function) => {
+                if let Err(error) = super::arguments::arrange(function, self.event_time) {
+                    self.result = Err(error.to_string());
                 }
             }
             // The parser takes all that follows for the right-hand side.
@@ -323,27 +316,4 @@ fn local_literal_in_zone(timestamp: &Expr, zone: &Expr) -> Option<String> {
         Err(_) => TimeParser::standard(Zone::UTC).parse(format!("{local}{zone}").as_bytes()),
     };
     Some(time::display(instant?, Zone::UTC))
-}
-
-/// Turns `lower_bound(approx_x(a), c)` into the aggregate `lower_bound of approx_x(a, c)`.
-fn bound_call(bound: &Function) -> Option<Function> {
-    let FunctionArguments::List(arguments) = &bound.args else { return None };
-    let (FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Function(inner))), confidence) =
-        arguments.args.split_first()?
-    else {
-        return None;
-    };
-    let mut call = inner.clone();
-    let name = super::aggregate::bound_name(&function_name(bound), &function_name(inner))?;
-    call.name = ObjectName::from(vec![Ident::with_span(inner.name.0.first()?.as_ident()?.span, name)]);
-    let FunctionArguments::List(inner_arguments) = &mut call.args else { return None };
-    inner_arguments.args.extend_from_slice(confidence);
-    (bound.filter.is_none() && bound.over.is_none()).then_some(call)
-}
-
-fn bound_usage(bound: &Function) -> String {
-    let name = function_name(bound);
-    format!(
-        "{name} wraps a call of an approx_ function, as in {name}(approx_distinct(x), 0.99); approx_top_k lists its own bounds"
-    )
 }

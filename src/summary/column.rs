@@ -1,21 +1,29 @@
 //! The one column of cells that serves ingestion, queries and SQL's accumulators.
 
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
 use anyhow::Result;
 use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::buffer::{BooleanBuffer, NullBuffer};
 
-use super::{Question, Summary};
+use super::{Question, Side, Summary};
 use crate::codec;
 
 /// In place of a cell's number, for a row that updates none.
 pub const NO_CELL: u32 = u32::MAX;
+
+/// A row that a summary could not take, and why.
+pub type Unfit = (usize, &'static str);
 
 /// Numbered cells of one summary.
 pub trait Column: Send + Sync {
     /// Adds empty cells until there are `cells`.
     fn grow(&mut self, cells: usize);
 
-    /// Folds each row that is not NULL, in order, into the cell that each of `targets` names for it.
-    fn update(&mut self, values: &dyn Array, targets: &[&[u32]]) -> Result<()>;
+    /// Folds each row that has no NULL, in order, into the cell that each of `targets` names for it.
+    fn update(&mut self, arguments: &[ArrayRef], targets: &[&[u32]]) -> Result<Vec<Unfit>>;
 
     fn save(&self, cell: usize, out: &mut Vec<u8>);
 
@@ -23,21 +31,23 @@ pub trait Column: Send + Sync {
 
     fn merge(&mut self, cell: usize, saved: &[u8]) -> Result<()>;
 
-    /// One answer for each of the first `cells` cells.
-    fn answer(&self, cells: usize, question: Question) -> Result<ArrayRef>;
+    fn answer(&self, cells: Range<usize>, question: Question, side: Side) -> Result<ArrayRef>;
+
+    /// For reading those cells as their summary's own type.
+    fn typed(&self, cells: Range<usize>) -> Result<&dyn Any>;
 
     fn remove_first(&mut self, cells: usize);
 
     fn memory_bytes(&self) -> usize;
 }
 
-pub(super) fn of<S: Summary>(summary: S) -> Box<dyn Column> {
+pub(super) fn of<S: Summary>(summary: Arc<S>) -> Box<dyn Column> {
     Box::new(Cells { summary, cells: Vec::new(), heap_bytes: 0 })
 }
 
-struct Cells<S: Summary> {
-    summary: S,
-    cells: Vec<S::Cell>,
+pub(super) struct Cells<S: Summary> {
+    pub summary: Arc<S>,
+    pub cells: Vec<S::Cell>,
     heap_bytes: usize,
 }
 
@@ -56,9 +66,20 @@ impl<S: Summary> Column for Cells<S> {
         self.cells.resize_with(cells.max(self.cells.len()), Default::default);
     }
 
-    fn update(&mut self, values: &dyn Array, targets: &[&[u32]]) -> Result<()> {
-        let inputs = self.summary.inputs(values)?;
-        let nulls = values.logical_nulls().filter(|nulls| nulls.null_count() > 0);
+    fn update(&mut self, arguments: &[ArrayRef], targets: &[&[u32]]) -> Result<Vec<Unfit>> {
+        let inputs = self.summary.inputs(arguments)?;
+        let nulls = arguments.iter().map(|values| values.logical_nulls());
+        let mut nulls = nulls.fold(None, |all, own| NullBuffer::union(all.as_ref(), own.as_ref()));
+        let objections =
+            inputs.iter().enumerate().filter_map(|(row, input)| Some((row, self.summary.objection(*input)?)));
+        let mut unfit: Vec<_> = objections.collect();
+        if !unfit.is_empty() {
+            let is_fit = BooleanBuffer::collect_bool(inputs.len(), |row| self.summary.objection(inputs[row]).is_none());
+            let is_valid = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+            unfit.retain(|&(row, _)| is_valid(row) && targets.iter().any(|cells| cells[row] != NO_CELL));
+            nulls = NullBuffer::union(nulls.as_ref(), Some(&is_fit.into()));
+        }
+        let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
         let is_wanted =
             |row: usize, cell: u32| cell != NO_CELL && nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
         for cells in targets {
@@ -76,7 +97,7 @@ impl<S: Summary> Column for Cells<S> {
                 }
             }
         }
-        Ok(())
+        Ok(unfit)
     }
 
     fn save(&self, cell: usize, out: &mut Vec<u8>) {
@@ -95,8 +116,12 @@ impl<S: Summary> Column for Cells<S> {
         Ok(())
     }
 
-    fn answer(&self, cells: usize, question: Question) -> Result<ArrayRef> {
-        self.summary.answer(&self.cells[..cells], question)
+    fn answer(&self, cells: Range<usize>, question: Question, side: Side) -> Result<ArrayRef> {
+        self.summary.answer(&self.cells[cells], question, side)
+    }
+
+    fn typed(&self, _: Range<usize>) -> Result<&dyn Any> {
+        Ok(self)
     }
 
     fn remove_first(&mut self, cells: usize) {

@@ -1,20 +1,33 @@
 //! `count`.
 
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use datafusion::arrow::array::{Array, ArrayRef, Int64Array};
+use datafusion::arrow::array::ArrayRef;
 
-use super::{Question, Summary};
+use super::{Function, Kind, Merge, Question, Request, Side, Summary, Takes, answers};
+
+pub const FUNCTIONS: &[Function] = &[Function::bounded(&["approx_count"], &["value"], |call| {
+    call.input("value", Takes::ANYTHING).map(|_| Request::asking(Kind::count(), Question::Count))
+})];
 
 pub struct Count;
 
 impl Summary for Count {
     type Input<'a> = ();
     type Cell = u64;
+    const MERGE: Merge = Merge::Exact;
 
-    fn inputs(&self, values: &dyn Array) -> Result<Vec<()>> {
-        Ok(vec![(); values.len()])
+    fn definition(&self) -> String {
+        "Count".to_owned()
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        2..=6
+    }
+
+    fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<()>> {
+        Ok(vec![(); arguments[0].len()])
     }
 
     #[inline]
@@ -26,11 +39,7 @@ impl Summary for Count {
         *cell += other;
     }
 
-    fn answer(&self, cells: &[u64], _: Question) -> Result<ArrayRef> {
-        Ok(counts(cells.iter().copied()))
+    fn answer(&self, cells: &[u64], _: Question, _: Side) -> Result<ArrayRef> {
+        Ok(answers::counts(cells.iter().copied()))
     }
-}
-
-pub(super) fn counts(counts: impl Iterator<Item = u64>) -> ArrayRef {
-    Arc::new(Int64Array::from_iter_values(counts.map(|count| count as i64)))
 }

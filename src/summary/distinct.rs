@@ -1,23 +1,58 @@
 //! `approx_distinct`: HyperLogLog, from Apache DataSketches.
 
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
-use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::array::ArrayRef;
 use datasketches::hash::value::raw_bytes;
 use datasketches::hll::{Coupon, HllSketch, HllType, HllUnion};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::count::counts;
-use super::{Question, Side, Summary, values};
+use super::{Call, Function, Kind, Merge, Question, Request, Side, Summary, Takes, answers, values};
 
-const LOG_REGISTERS: u8 = 12;
-const STANDARD_ERROR: f64 = 1.04 / (1 << (LOG_REGISTERS / 2)) as f64;
-/// A sketch lists its first 384 hashes, so an estimate well below that is a count of them.
-const LISTED_UP_TO: f64 = 300.0;
+const DEFAULT_PRECISION: usize = 12;
 
-pub struct Distinct;
+pub const FUNCTIONS: &[Function] = &[
+    Function::bounded(&["approx_distinct", "approx_count_distinct"], &["value", "precision"], |call| {
+        call.input("value", Takes::PLAIN)?;
+        Ok(Request::asking(Kind::of(Distinct::of(call)?), Question::Distinct))
+    }),
+    Function::new(&["hll_sketch", "hll_sketch_agg"], &["value", "precision"], |call| {
+        // DataSketches' libraries widen a number before they hash it, and these cells do not.
+        let coerce = |kind: &_| (Takes::HASHED.coerce)(kind).filter(|wide| wide == kind);
+        call.input("value", Takes { what: "plain values, with an INT cast to BIGINT", coerce })?;
+        Ok(Request::new(Distinct::of(call)?, |own, cells, _| {
+            answers::images(
+                cells.iter().map(|cell| Ok(cell.image().unwrap_or_else(|| own.empty().as_ref().serialize()))),
+            )
+        }))
+    }),
+];
+
+struct Distinct {
+    log_registers: u8,
+}
+
+impl Distinct {
+    fn of(call: &mut Call) -> Result<Distinct> {
+        Ok(Distinct { log_registers: call.precision("precision", DEFAULT_PRECISION, 8..=20)? as u8 })
+    }
+
+    fn empty(&self) -> Box<HllSketch> {
+        Box::new(HllSketch::new(self.log_registers, HllType::Hll8).expect("a valid size"))
+    }
+
+    fn sketch(&self, cell: Registers) -> Box<HllSketch> {
+        match cell {
+            Registers::Empty => self.empty(),
+            Registers::Folded(sketch) => sketch,
+            Registers::Merged(union) => Box::new(union.to_sketch(HllType::Hll8)),
+        }
+    }
+}
 
 #[derive(Default)]
-pub enum Registers {
+enum Registers {
     #[default]
     Empty,
     Folded(Box<HllSketch>),
@@ -36,11 +71,11 @@ impl Registers {
         }
     }
 
-    fn into_sketch(self) -> Box<HllSketch> {
+    fn image(&self) -> Option<Vec<u8>> {
         match self {
-            Registers::Empty => Box::new(HllSketch::new(LOG_REGISTERS, HllType::Hll8).expect("a valid size")),
-            Registers::Folded(sketch) => sketch,
-            Registers::Merged(union) => Box::new(union.to_sketch(HllType::Hll8)),
+            Registers::Empty => None,
+            Registers::Folded(sketch) => Some(canonical(HllSketch::serialize(sketch))),
+            Registers::Merged(union) => Some(canonical(HllUnion::serialize(union, HllType::Hll8))),
         }
     }
 }
@@ -49,9 +84,26 @@ impl Summary for Distinct {
     type Input<'a> = Coupon;
     type Cell = Registers;
     const IS_LARGE: bool = true;
+    const MERGE: Merge = Merge::Exact;
 
-    fn inputs(&self, values: &dyn Array) -> Result<Vec<Coupon>> {
-        Ok(values::bytes(values)?.into_iter().map(|value| Coupon::from_value(raw_bytes::from_slice(value))).collect())
+    fn definition(&self) -> String {
+        let is_usual = usize::from(self.log_registers) == DEFAULT_PRECISION;
+        if is_usual { self.family() } else { format!("Distinct {}", self.log_registers) }
+    }
+
+    fn family(&self) -> String {
+        "Distinct".to_owned()
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        15..=(1 << self.log_registers) + 44
+    }
+
+    fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<Coupon>> {
+        Ok(values::bytes(&arguments[0])?
+            .into_iter()
+            .map(|value| Coupon::from_value(raw_bytes::from_slice(value)))
+            .collect())
     }
 
     #[inline]
@@ -59,7 +111,7 @@ impl Summary for Distinct {
         if let Registers::Folded(sketch) = cell {
             return sketch.update_with_coupon(coupon);
         }
-        let mut sketch = std::mem::take(cell).into_sketch();
+        let mut sketch = self.sketch(std::mem::take(cell));
         sketch.update_with_coupon(coupon);
         *cell = Registers::Folded(sketch);
     }
@@ -68,28 +120,34 @@ impl Summary for Distinct {
         *cell = match (std::mem::take(cell), other) {
             (only, Registers::Empty) | (Registers::Empty, only) => only,
             (Registers::Merged(mut union), other) => {
-                union.update(&other.into_sketch());
+                union.update(&self.sketch(other));
                 Registers::Merged(union)
             }
             (Registers::Folded(sketch), other) => {
-                let mut union = Box::new(HllUnion::new(LOG_REGISTERS).expect("a valid size"));
+                let mut union = Box::new(HllUnion::new(self.log_registers).expect("a valid size"));
                 union.update(&sketch);
-                union.update(&other.into_sketch());
+                union.update(&self.sketch(other));
                 Registers::Merged(union)
             }
         };
     }
 
-    fn answer(&self, cells: &[Registers], question: Question) -> Result<ArrayRef> {
-        let Question::Distinct(side) = question else { return question.unanswerable() };
-        let deviations = -side.deviations();
-        Ok(counts(cells.iter().map(Registers::estimate).map(|estimate| {
-            let bound = estimate / (1.0 + deviations * STANDARD_ERROR);
-            match side {
-                Side::Lower(_) if estimate > LISTED_UP_TO => bound.floor() as u64,
-                Side::Upper(_) if estimate > LISTED_UP_TO => bound.ceil() as u64,
-                _ => estimate.round() as u64,
-            }
+    fn answers(&self, question: Question) -> bool {
+        question == Question::Distinct
+    }
+
+    fn answer(&self, cells: &[Registers], _: Question, side: Side) -> Result<ArrayRef> {
+        let registers = f64::from(1u32 << self.log_registers);
+        // A sketch lists as many hashes as 3/32 of its registers, so an estimate well below that is a count of them.
+        let (error, listed) =
+            (-side.deviations() * (1.04 / registers.sqrt()), (registers * 300.0 / 4096.0).min(1000.0));
+        Ok(answers::counts(cells.iter().map(Registers::estimate).map(|estimate| {
+            let bound = estimate / (1.0 + error);
+            (if estimate > listed {
+                side.pick(bound.floor(), estimate.round(), bound.ceil())
+            } else {
+                estimate.round()
+            }) as u64
         })))
     }
 
@@ -122,11 +180,7 @@ fn canonical(mut image: Vec<u8>) -> Vec<u8> {
 
 impl Serialize for Registers {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&match self {
-            Registers::Empty => Vec::new(),
-            Registers::Folded(sketch) => canonical(HllSketch::serialize(sketch)),
-            Registers::Merged(union) => canonical(HllUnion::serialize(union, HllType::Hll8)),
-        })
+        serializer.serialize_bytes(&self.image().unwrap_or_default())
     }
 }
 

@@ -85,7 +85,7 @@ impl Surroundings {
             _ if rows.is_empty() && (is_whole || !has_values) => None,
             Question::Total => Some(self.total(rows, 0.0, side)),
             _ if rows.is_empty() => side.pick(Some(self.least), None, Some(self.greatest)),
-            Question::Quantile(rank, _) => Some(self.quantile(rows, rank, side)),
+            Question::Quantile(rank) => Some(self.quantile(rows, rank, side)),
             _ => {
                 let events: f64 = rows.iter().map(|row| row.weight).sum();
                 let mean = self.total(rows, 0.0, Side::Estimate) / events;

@@ -1,20 +1,35 @@
 //! `min` and `max`.
 
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
-use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
-use super::{Question, Summary, values};
+use super::{Kind, Merge, Question, Side, Summary, values};
 
-pub struct NumberExtreme {
-    pub input: DataType,
-    pub greatest: bool,
+pub fn kind(input: &DataType, greatest: bool) -> Kind {
+    let input = input.clone();
+    if input.is_string() {
+        Kind::of(TextExtreme { input, greatest })
+    } else {
+        Kind::of(NumberExtreme { input, greatest })
+    }
+}
+
+fn definition(greatest: bool) -> String {
+    if greatest { "Max" } else { "Min" }.to_owned()
+}
+
+struct NumberExtreme {
+    input: DataType,
+    greatest: bool,
 }
 
 /// The greatest ordinal seen. A minimum is kept as the greatest complement.
 #[derive(Serialize, Deserialize)]
-pub struct Greatest(i128);
+struct Greatest(i128);
 
 /// No value has this ordinal, nor its complement: decimals stop at 38 digits.
 const EMPTY: i128 = i128::MIN;
@@ -35,9 +50,18 @@ impl NumberExtreme {
 impl Summary for NumberExtreme {
     type Input<'a> = i128;
     type Cell = Greatest;
+    const MERGE: Merge = Merge::Exact;
 
-    fn inputs(&self, values: &dyn Array) -> Result<Vec<i128>> {
-        values::ordinals(values)
+    fn definition(&self) -> String {
+        definition(self.greatest)
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        4..=16
+    }
+
+    fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<i128>> {
+        values::ordinals(&arguments[0])
     }
 
     #[inline]
@@ -49,22 +73,31 @@ impl Summary for NumberExtreme {
         cell.0 = cell.0.max(other.0);
     }
 
-    fn answer(&self, cells: &[Greatest], _: Question) -> Result<ArrayRef> {
+    fn answer(&self, cells: &[Greatest], _: Question, _: Side) -> Result<ArrayRef> {
         values::from_ordinals(&self.input, cells.iter().map(|cell| (cell.0 != EMPTY).then(|| self.orient(cell.0))))
     }
 }
 
-pub struct TextExtreme {
-    pub input: DataType,
-    pub greatest: bool,
+struct TextExtreme {
+    input: DataType,
+    greatest: bool,
 }
 
 impl Summary for TextExtreme {
     type Input<'a> = &'a [u8];
     type Cell = Option<serde_bytes::ByteBuf>;
+    const MERGE: Merge = Merge::Exact;
 
-    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<&'a [u8]>> {
-        values::bytes(values)
+    fn definition(&self) -> String {
+        definition(self.greatest)
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        4..=16
+    }
+
+    fn inputs<'a>(&self, arguments: &'a [ArrayRef]) -> Result<Vec<&'a [u8]>> {
+        values::bytes(&arguments[0])
     }
 
     fn update(&self, cell: &mut Self::Cell, text: &[u8]) {
@@ -79,7 +112,7 @@ impl Summary for TextExtreme {
         }
     }
 
-    fn answer(&self, cells: &[Self::Cell], _: Question) -> Result<ArrayRef> {
+    fn answer(&self, cells: &[Self::Cell], _: Question, _: Side) -> Result<ArrayRef> {
         values::from_bytes(&self.input, cells.iter().map(|cell| cell.as_ref().map(|text| &text[..])))
     }
 

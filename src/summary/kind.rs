@@ -1,94 +1,142 @@
-//! The summaries that there are, and the types that each takes.
+//! Any summary, with its parameters.
 
+use std::any::Any;
+use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 
 use super::count::Count;
-use super::distinct::Distinct;
-use super::extreme::{NumberExtreme, TextExtreme};
-use super::moments::Moments;
-use super::quantile::Quantiles;
-use super::sample::Sampler;
-use super::sum::{ExactSum, FloatSum};
-use super::top_k::TopK;
-use super::{Column, Question, column, sum, values};
+use super::{Column, Merge, Question, Summary, column, extreme, sum, versioned};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Count,
-    Sum,
-    Min,
-    Max,
-    Moments,
-    Distinct,
-    Quantiles,
-    TopK { counters: usize },
-    Sample(Sampler),
+/// Two are equal if they have one definition.
+#[derive(Clone)]
+pub struct Kind {
+    summary: Arc<dyn AnySummary>,
+    /// Of a summary that a program has registered, the version in its definition and that of its code.
+    versions: Option<(u32, u32)>,
+}
+
+trait AnySummary: Any + Send + Sync {
+    fn definition(&self) -> String;
+    fn family(&self) -> String;
+    fn stored_bytes(&self) -> RangeInclusive<u64>;
+    fn merge(&self) -> Merge;
+    fn answers(&self, question: Question) -> bool;
+    fn column(self: Arc<Self>) -> Box<dyn Column>;
+}
+
+impl<S: Summary> AnySummary for S {
+    fn definition(&self) -> String {
+        Summary::definition(self)
+    }
+
+    fn family(&self) -> String {
+        Summary::family(self)
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        Summary::stored_bytes(self)
+    }
+
+    fn merge(&self) -> Merge {
+        S::MERGE
+    }
+
+    fn answers(&self, question: Question) -> bool {
+        Summary::answers(self, question)
+    }
+
+    fn column(self: Arc<Self>) -> Box<dyn Column> {
+        column::of(self)
+    }
 }
 
 impl Kind {
-    /// A top-k summary that can list `k` values.
-    pub fn top(k: usize) -> Kind {
-        Kind::TopK { counters: (4 * k).max(256) }
+    pub fn of(summary: impl Summary) -> Kind {
+        Kind { summary: Arc::new(summary), versions: None }
     }
 
-    pub fn takes(self, input: &DataType) -> bool {
-        match self {
-            Kind::Count => true,
-            Kind::Sample(_) => *input == DataType::Binary,
-            Kind::Sum | Kind::Moments | Kind::Quantiles => input.is_numeric() && values::is_plain(input),
-            Kind::Min | Kind::Max | Kind::Distinct | Kind::TopK { .. } => values::is_plain(input),
-        }
+    pub fn count() -> Kind {
+        Kind::of(Count)
     }
 
-    /// Whether this kind's cells can answer what was asked of a `wanted`.
-    pub fn serves(self, wanted: Kind, question: Question) -> bool {
-        match (self, question) {
-            (Kind::Sum | Kind::Moments | Kind::Quantiles, Question::Count) => true,
-            (Kind::TopK { counters }, Question::Top(k)) => k <= counters,
-            _ => self == wanted,
-        }
+    /// Of numbers.
+    pub fn sum(input: &DataType) -> Kind {
+        sum::kind(input)
+    }
+
+    /// Of plain values.
+    pub fn extreme(input: &DataType, greatest: bool) -> Kind {
+        extreme::kind(input, greatest)
+    }
+
+    pub fn version(&self) -> Option<u32> {
+        self.versions.map(|(defined, _)| defined)
+    }
+
+    pub(super) fn with_version(self, version: Option<u32>) -> Kind {
+        Kind { versions: version.zip(version), ..self }
+    }
+
+    /// As an earlier `version` of its code defined it.
+    pub fn outdated(self, version: u32) -> Kind {
+        Kind { versions: self.versions.map(|(_, running)| (version, running)), ..self }
+    }
+
+    pub fn summary<S: Summary>(&self) -> Option<&S> {
+        (&*self.summary as &dyn Any).downcast_ref()
+    }
+
+    /// Whether they differ at most in their precision.
+    pub(super) fn is_like(&self, other: &Kind) -> bool {
+        let [own, theirs] = [self, other].map(|kind| (&*kind.summary as &dyn Any).type_id());
+        own == theirs && self.version() == other.version() && self.summary.family() == other.summary.family()
+    }
+
+    pub(super) fn answers(&self, question: Question) -> bool {
+        self.summary.answers(question)
+    }
+
+    pub fn merge(&self) -> Merge {
+        self.summary.merge()
+    }
+
+    pub fn stored_bytes(&self) -> RangeInclusive<u64> {
+        self.summary.stored_bytes()
     }
 
     /// Whether its cells can take kilobytes.
-    pub fn is_large(self) -> bool {
+    pub fn is_large(&self) -> bool {
         *self.stored_bytes().end() > 1000
     }
 
     /// Whether two saved cells can have come from the same values.
-    pub fn agrees(self, stored: &[u8], rebuilt: &[u8]) -> bool {
-        let without_floor = stored.strip_suffix(&sum::UNKNOWN_FLOOR).filter(|_| self == Kind::Sum);
+    pub fn agrees(&self, stored: &[u8], rebuilt: &[u8]) -> bool {
+        let without_floor = stored.strip_suffix(&sum::UNKNOWN_FLOOR).filter(|_| self.answers(Question::Floor));
         stored == rebuilt || without_floor.is_some_and(|total| rebuilt.starts_with(total))
     }
 
-    /// An empty column for values of `input`, which this kind must take.
-    pub fn column(self, input: &DataType) -> Box<dyn Column> {
-        let (input, greatest) = (input.clone(), self == Kind::Max);
-        match self {
-            Kind::Count => column::of(Count),
-            Kind::Sum if input.is_floating() => column::of(FloatSum),
-            Kind::Sum => column::of(ExactSum { input }),
-            Kind::Min | Kind::Max if input.is_string() => column::of(TextExtreme { input, greatest }),
-            Kind::Min | Kind::Max => column::of(NumberExtreme { input, greatest }),
-            Kind::Moments => column::of(Moments),
-            Kind::Distinct => column::of(Distinct),
-            Kind::Quantiles => column::of(Quantiles),
-            Kind::TopK { counters } => column::of(TopK { input, counters }),
-            Kind::Sample(sampler) => column::of(sampler),
+    pub fn column(&self) -> Box<dyn Column> {
+        let column = self.summary.clone().column();
+        match self.versions {
+            Some((_, running)) => versioned::column(column, running),
+            None => column,
         }
     }
+}
 
-    /// Roughly what a stored cell takes, from one event to very many, for projecting a state's size.
-    pub fn stored_bytes(self) -> RangeInclusive<u64> {
-        match self {
-            Kind::Count => 2..=6,
-            Kind::Sum | Kind::Min | Kind::Max => 4..=16,
-            Kind::Moments => 18..=22,
-            Kind::Distinct => 15..=4_140,
-            Kind::Quantiles => 11..=3_000,
-            Kind::TopK { counters } => 16..=counters as u64 * 32,
-            Kind::Sample(sampler) => 80..=sampler.size as u64 * 70,
-        }
+impl PartialEq for Kind {
+    fn eq(&self, other: &Kind) -> bool {
+        self.version() == other.version() && self.summary.definition() == other.summary.definition()
+    }
+}
+
+/// Its definition, as it is stored.
+impl fmt::Debug for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.summary.definition())?;
+        self.version().map_or(Ok(()), |version| write!(f, "{}{version}", versioned::MARK))
     }
 }

@@ -1,55 +1,123 @@
 //! Summaries: small states that fold values, merge, and answer questions. No I/O happens here.
+//!
+//! Each file has one [`Summary`], and the SQL [`Function`]s that read it. A program adds its own with [`register`].
 
+pub mod answers;
+mod bloom;
+mod call;
+mod catalogue;
+mod clusters;
 mod column;
+mod comoments;
 mod count;
+mod count_min;
+mod count_sketch;
 mod distinct;
 pub mod estimate;
 mod extreme;
+mod extreme_by;
+mod function;
+mod histogram;
+mod image;
+mod itemsets;
 mod keys;
 mod kind;
 mod moments;
 mod quantile;
 pub mod sample;
+mod series;
+mod side;
 mod sum;
+mod tally;
+mod theta;
 mod top_k;
 pub mod values;
+mod versioned;
+mod weight;
+
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
-pub use column::{Column, NO_CELL};
-use datafusion::arrow::array::{Array, ArrayRef};
+pub use call::{Call, Takes};
+pub use catalogue::{function, functions, register, sketch_functions};
+pub use column::{Column, NO_CELL, Unfit};
+use datafusion::arrow::array::ArrayRef;
+pub use function::{Function, Request, SketchFunction};
 pub use keys::{decode_keys, encode_keys};
 pub use kind::Kind;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use side::Side;
+pub use versioned::versions_in;
 
 /// The contract of every summary. Parameters live once in `self`; there is one `Cell` for each
 /// group and bucket, so it should be tiny when nearly empty.
 ///
 /// Saving and loading a cell must not change anything that it does afterwards, and the default
-/// cell is the identity of `merge`.
+/// cell is the identity of `merge`. Nothing may depend on the clock, the machine or unseeded chance.
 pub trait Summary: Send + Sync + 'static {
-    /// One value, prepared once for every level that it updates.
+    /// One row's values, prepared once for every level that they update.
     type Input<'a>: Copy;
-    type Cell: Default + Send + Sync + Serialize + DeserializeOwned;
+    type Cell: Default + Send + Sync + Serialize + DeserializeOwned + 'static;
+
+    const MERGE: Merge;
 
     /// Whether a cell can outgrow a few cache lines, so that it pays to bring its updates together.
     const IS_LARGE: bool = false;
 
-    /// One input for each row. Those of NULL rows are never used.
-    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<Self::Input<'a>>>;
+    /// Its name and its parameters. This is stored, and cells are read only by a summary that gives the same.
+    fn definition(&self) -> String;
+
+    /// Its definition without its [precision](Call::precision). A query that states none is served by any of the family.
+    fn family(&self) -> String {
+        self.definition()
+    }
+
+    /// Roughly what a stored cell takes, from one event to very many, for projecting a state's size.
+    fn stored_bytes(&self) -> RangeInclusive<u64>;
+
+    /// One input for each row of the call's [inputs](Call::input). Those of rows with a NULL are never used.
+    fn inputs<'a>(&self, arguments: &'a [ArrayRef]) -> Result<Vec<Self::Input<'a>>>;
+
+    /// Why it cannot take this input, which then is a bad value.
+    #[inline]
+    fn objection(&self, _input: Self::Input<'_>) -> Option<&'static str> {
+        None
+    }
 
     fn update(&self, cell: &mut Self::Cell, input: Self::Input<'_>);
 
     fn merge(&self, cell: &mut Self::Cell, other: Self::Cell);
 
-    fn answer(&self, cells: &[Self::Cell], question: Question) -> Result<ArrayRef>;
+    /// Whether it can answer that, whichever summary the question was meant for.
+    fn answers(&self, _question: Question) -> bool {
+        false
+    }
 
+    /// One answer for each cell.
+    fn answer(&self, _cells: &[Self::Cell], question: Question, _side: Side) -> Result<ArrayRef> {
+        question.unanswerable()
+    }
+
+    /// It counts towards the memory budget, and is asked around every update.
+    #[inline]
     fn heap_bytes(&self, _cell: &Self::Cell) -> usize {
         0
     }
 }
 
-/// What a SQL function reads from a cell.
+/// How merged cells compare with one that folded all of their values.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Merge {
+    Exact,
+    /// Floats may differ in their last digits.
+    UpToRounding,
+    /// Each is within the error that it states.
+    WithinError,
+}
+
+/// What is asked of a cell, as far as a query's planner needs to know: it can put such a question to another
+/// summary, to buckets that a range cuts, or to a sample.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Question {
     /// The summary's own value: a sum's total, or a minimum.
@@ -60,45 +128,13 @@ pub enum Question {
     /// Zero, or a number below it that no summed value is less than.
     Floor,
     Mean,
-    Variance {
-        of_sample: bool,
-        root: bool,
-    },
-    Distinct(Side),
-    Quantile(f64, Side),
+    Distinct,
+    Quantile(f64),
     Top(usize),
-}
-
-/// An estimate, or one of its bounds at a confidence.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Side {
-    Estimate,
-    Lower(f64),
-    Upper(f64),
-}
-
-impl Side {
-    /// How many standard deviations above a normal mean it lies.
-    pub fn deviations(self) -> f64 {
-        // Abramowitz and Stegun, 26.2.23, which is right to within 0.00045.
-        let either_side = |confidence: f64| {
-            let t = (-2.0 * ((1.0 - confidence) / 2.0).ln()).sqrt();
-            t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
-        };
-        match self {
-            Side::Estimate => 0.0,
-            Side::Lower(confidence) => -either_side(confidence),
-            Side::Upper(confidence) => either_side(confidence),
-        }
-    }
-
-    pub fn pick<T>(self, lower: T, estimate: T, upper: T) -> T {
-        match self {
-            Side::Lower(_) => lower,
-            Side::Estimate => estimate,
-            Side::Upper(_) => upper,
-        }
-    }
+    /// Only its own function knows, but the true answer never falls as events are added.
+    Rising,
+    /// Only its own function knows.
+    Other,
 }
 
 impl Question {

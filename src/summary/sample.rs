@@ -6,13 +6,15 @@
 //!   uniform half keeps light rows in view;
 //! - by each number, both ways, for one row. Those tell how far the values go, and count for nothing.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, ensure};
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::count::counts;
-use super::{Question, Summary, encode_keys, values};
+use super::answers::counts;
+use super::{Merge, Question, Side, Summary, encode_keys, values};
 use crate::codec;
 use crate::packed::Packed;
 
@@ -159,10 +161,21 @@ impl Sampler {
 impl Summary for Sampler {
     type Input<'a> = &'a [u8];
     type Cell = Reservoir;
+    const MERGE: Merge = Merge::Exact;
 
-    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<&'a [u8]>> {
-        let rows =
-            values.as_binary_opt::<i32>().context("this is a bug: a sample was given something else than rows")?;
+    fn definition(&self) -> String {
+        let Sampler { size, is_weighted, numbers } = self;
+        format!("Sample(Sampler {{ size: {size}, is_weighted: {is_weighted}, numbers: {numbers} }})")
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        80..=self.size as u64 * 70
+    }
+
+    fn inputs<'a>(&self, arguments: &'a [ArrayRef]) -> Result<Vec<&'a [u8]>> {
+        let rows = arguments[0]
+            .as_binary_opt::<i32>()
+            .context("this is a bug: a sample was given something else than rows")?;
         Ok((0..rows.len()).map(|row| rows.value(row)).collect())
     }
 
@@ -186,7 +199,7 @@ impl Summary for Sampler {
         self.thin(cell, self.size);
     }
 
-    fn answer(&self, cells: &[Reservoir], question: Question) -> Result<ArrayRef> {
+    fn answer(&self, cells: &[Reservoir], question: Question, _: Side) -> Result<ArrayRef> {
         match question {
             Question::Count => Ok(counts(cells.iter().map(|cell| cell.events))),
             _ => question.unanswerable(),

@@ -1,35 +1,47 @@
 //! `sum` and `avg`.
 
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail};
-use datafusion::arrow::array::{Array, ArrayRef, Float64Array};
+use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
 use serde::{Deserialize, Serialize};
 
-use super::count::counts;
-use super::{Kind, Question, Summary, values};
+use super::answers::{counts, floats};
+use super::{Call, Function, Kind, Merge, Question, Request, Side, Summary, Takes, values};
 
-impl Kind {
-    /// As in PostgreSQL, a sum is wider than its input, so that it overflows only past 38 digits.
-    pub fn sum_type(input: &DataType) -> DataType {
-        match input {
-            DataType::Decimal128(_, scale) => DataType::Decimal128(DECIMAL128_MAX_PRECISION, *scale),
-            DataType::Int64 | DataType::UInt64 => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
-            integer if integer.is_integer() => DataType::Int64,
-            _ => DataType::Float64,
-        }
+pub const FUNCTIONS: &[Function] = &[
+    Function::new(&["sum"], &["value"], |call| plan(call, Question::Value)),
+    Function::new(&["avg", "mean"], &["value"], |call| plan(call, Question::Mean)),
+    Function::bounded(&["approx_sum"], &["value"], |call| plan(call, Question::Total)),
+    Function::bounded(&["approx_avg"], &["value"], |call| plan(call, Question::Mean)),
+];
+
+fn plan(call: &mut Call, question: Question) -> Result<Request> {
+    Ok(Request::asking(kind(&call.input("value", Takes::NUMBERS)?), question))
+}
+
+pub fn kind(input: &DataType) -> Kind {
+    if input.is_floating() { Kind::of(FloatSum) } else { Kind::of(ExactSum { input: input.clone() }) }
+}
+
+/// As in PostgreSQL, a sum is wider than its input, so that it overflows only past 38 digits.
+pub fn output_type(input: &DataType) -> DataType {
+    match input {
+        DataType::Decimal128(_, scale) => DataType::Decimal128(DECIMAL128_MAX_PRECISION, *scale),
+        DataType::Int64 | DataType::UInt64 => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
+        _ => DataType::Int64,
     }
 }
 
 /// Sums integers and decimals, without ever wrapping.
-pub struct ExactSum {
-    pub input: DataType,
+struct ExactSum {
+    input: DataType,
 }
 
 /// The total is `low + carries * 2^128`.
 #[derive(Default, Serialize, Deserialize)]
-pub struct ExactTotal {
+struct ExactTotal {
     low: i128,
     carries: i32,
     count: u64,
@@ -73,9 +85,18 @@ impl ExactTotal {
 impl Summary for ExactSum {
     type Input<'a> = i128;
     type Cell = ExactTotal;
+    const MERGE: Merge = Merge::Exact;
 
-    fn inputs(&self, values: &dyn Array) -> Result<Vec<i128>> {
-        values::ordinals(values)
+    fn definition(&self) -> String {
+        "Sum".to_owned()
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        4..=16
+    }
+
+    fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<i128>> {
+        values::ordinals(&arguments[0])
     }
 
     #[inline]
@@ -94,8 +115,12 @@ impl Summary for ExactSum {
         cell.count += other.count;
     }
 
-    fn answer(&self, cells: &[ExactTotal], question: Question) -> Result<ArrayRef> {
-        let output = Kind::sum_type(&self.input);
+    fn answers(&self, question: Question) -> bool {
+        matches!(question, Question::Count | Question::Floor)
+    }
+
+    fn answer(&self, cells: &[ExactTotal], question: Question, _: Side) -> Result<ArrayRef> {
+        let output = output_type(&self.input);
         let (scale, limit) = match output {
             DataType::Decimal128(digits, scale) => (scale, 10u128.pow(digits.into())),
             _ => (0, 1 << 63),
@@ -119,10 +144,10 @@ impl Summary for ExactSum {
 }
 
 /// Sums floats, carrying the rounding error along (Neumaier's method).
-pub struct FloatSum;
+struct FloatSum;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct FloatTotal {
+struct FloatTotal {
     sum: f64,
     error: f64,
     count: u64,
@@ -146,9 +171,18 @@ impl FloatTotal {
 impl Summary for FloatSum {
     type Input<'a> = f64;
     type Cell = FloatTotal;
+    const MERGE: Merge = Merge::UpToRounding;
 
-    fn inputs(&self, values: &dyn Array) -> Result<Vec<f64>> {
-        values::floats(values)
+    fn definition(&self) -> String {
+        "Sum".to_owned()
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        4..=16
+    }
+
+    fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<f64>> {
+        values::floats(&arguments[0])
     }
 
     #[inline]
@@ -167,7 +201,11 @@ impl Summary for FloatSum {
         cell.count += other.count;
     }
 
-    fn answer(&self, cells: &[FloatTotal], question: Question) -> Result<ArrayRef> {
+    fn answers(&self, question: Question) -> bool {
+        matches!(question, Question::Count | Question::Floor)
+    }
+
+    fn answer(&self, cells: &[FloatTotal], question: Question, _: Side) -> Result<ArrayRef> {
         Ok(match question {
             Question::Count => counts(cells.iter().map(|cell| cell.count)),
             Question::Mean => floats(cells.iter().map(|cell| Some(cell.total()? / cell.count as f64))),
@@ -175,8 +213,4 @@ impl Summary for FloatSum {
             _ => floats(cells.iter().map(FloatTotal::total)),
         })
     }
-}
-
-pub(super) fn floats(values: impl Iterator<Item = Option<f64>>) -> ArrayRef {
-    Arc::new(values.collect::<Float64Array>())
 }

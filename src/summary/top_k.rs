@@ -7,39 +7,35 @@
 //! their order is saved, so saving changes nothing.
 
 use std::hash::BuildHasher;
-use std::sync::{Arc, LazyLock};
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use anyhow::Result;
-use datafusion::arrow::array::{Array, ArrayRef, ListArray, StructArray};
-use datafusion::arrow::buffer::OffsetBuffer;
-use datafusion::arrow::datatypes::{DataType, Field, Fields};
+use datafusion::arrow::array::ArrayRef;
+use datafusion::arrow::datatypes::DataType;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::count::counts;
-use super::{Kind, Question, Summary, values};
+use super::{Function, Kind, Merge, Question, Request, Side, Summary, Takes, answers, values, weight};
 use crate::packed::{Packed, head};
 
 /// Only finds counters in memory; no answer or stored byte depends on it.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
-impl Kind {
-    pub fn top_type(input: &DataType) -> DataType {
-        DataType::new_list(DataType::Struct(entry_fields(input)), true)
-    }
-}
+pub const FUNCTIONS: &[Function] = &[Function::new(&["approx_top_k"], &["value", "k", "weight", "counters"], |call| {
+    let (input, weight) = (call.input("value", Takes::PLAIN)?, call.optional_input("weight", weight::TAKES)?);
+    let k = call.whole("k", 1..=1000)?;
+    let counters = call.precision("counters", (4 * k).max(256), k.max(MAX_LISTED)..=30_000)?;
+    Ok(Request::asking(Kind::of(TopK { input, weight, counters }), Question::Top(k)))
+})];
 
-fn entry_fields(input: &DataType) -> Fields {
-    let numbers = ["count", "lower", "upper"].map(|name| Field::new(name, DataType::Int64, true));
-    [Field::new("value", input.clone(), true)].into_iter().chain(numbers).collect()
-}
-
-pub struct TopK {
-    pub input: DataType,
-    pub counters: usize,
+struct TopK {
+    input: DataType,
+    weight: Option<DataType>,
+    counters: usize,
 }
 
 /// A cell only lists its first values, which is quicker and smaller than indexing them.
@@ -48,7 +44,7 @@ const MAX_INLINE_BYTES: usize = 15;
 const LONG: u8 = u8::MAX;
 
 #[derive(Default, Clone)]
-pub struct Counters {
+struct Counters {
     floor: u64,
     counters: Vec<Counter>,
     long_values: Vec<u8>,
@@ -67,7 +63,7 @@ struct Counter {
 /// place in `long_values`, as 7, 4 and 4 bytes, and then `LONG`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(align(8))]
-pub struct Key([u8; 16]);
+struct Key([u8; 16]);
 
 impl Key {
     #[inline]
@@ -131,10 +127,10 @@ impl Counters {
             }
         };
         if let Some(&at) = index.find(hash, is_it) {
-            counters[at as usize].lower += lower;
-            counters[at as usize].upper += upper;
+            let counter = &mut counters[at as usize];
+            (counter.lower, counter.upper) = (counter.lower.saturating_add(lower), counter.upper.saturating_add(upper));
         } else {
-            counters.push(Counter { key: key.held_in(value, long_values), lower, upper: *floor + upper });
+            counters.push(Counter { key: key.held_in(value, long_values), lower, upper: floor.saturating_add(upper) });
             index.insert_unique(hash, counters.len() as u16 - 1, |&at| counters[at as usize].key.hash(&HASHER));
         }
     }
@@ -188,23 +184,41 @@ impl TopK {
 }
 
 impl Summary for TopK {
-    type Input<'a> = (Key, u64, &'a [u8]);
+    type Input<'a> = ((Key, u64, &'a [u8]), u64);
     type Cell = Counters;
     const IS_LARGE: bool = true;
+    const MERGE: Merge = Merge::WithinError;
 
-    fn inputs<'a>(&self, values: &'a dyn Array) -> Result<Vec<Self::Input<'a>>> {
+    fn definition(&self) -> String {
+        format!("TopK {{ counters: {} }}", self.counters)
+    }
+
+    fn family(&self) -> String {
+        "TopK".to_owned()
+    }
+
+    fn stored_bytes(&self) -> RangeInclusive<u64> {
+        16..=self.counters as u64 * 32
+    }
+
+    fn inputs<'a>(&self, arguments: &'a [ArrayRef]) -> Result<Vec<Self::Input<'a>>> {
         let hasher = &*HASHER;
         let input = |value| {
             let key = Key::of(value);
             (key, key.hash(hasher), value)
         };
-        Ok(values::bytes(values)?.into_iter().map(input).collect())
+        Ok(values::bytes(&arguments[0])?.into_iter().map(input).zip(weight::of(arguments)?).collect())
+    }
+
+    #[inline]
+    fn objection(&self, (_, weight): Self::Input<'_>) -> Option<&'static str> {
+        weight::objection(weight)
     }
 
     #[inline(always)]
-    fn update(&self, cell: &mut Counters, input: Self::Input<'_>) {
+    fn update(&self, cell: &mut Counters, (input, weight): Self::Input<'_>) {
         if cell.index.is_empty() {
-            if cell.counters.len() < MAX_LISTED {
+            if cell.counters.len() < MAX_LISTED && self.weight.is_none() {
                 return cell.counters.push(Counter {
                     key: input.0.held_in(input.2, &mut cell.long_values),
                     lower: 1,
@@ -213,7 +227,7 @@ impl Summary for TopK {
             }
             cell.make_index();
         }
-        cell.add(input, 1, 1);
+        cell.add(input, weight, weight);
         if cell.counters.len() >= self.most_counters() {
             cell.evict_down_to(self.counters);
         }
@@ -227,17 +241,21 @@ impl Summary for TopK {
         }
         cell.add_all(&other);
         if other.floor > 0 {
-            cell.floor += other.floor;
-            cell.counters.iter_mut().for_each(|counter| counter.upper += other.floor);
+            cell.floor = cell.floor.saturating_add(other.floor);
+            cell.counters.iter_mut().for_each(|counter| counter.upper = counter.upper.saturating_add(other.floor));
         }
         if cell.counters.len() >= self.most_counters() {
             cell.evict_down_to(self.counters);
         }
     }
 
-    fn answer(&self, cells: &[Counters], question: Question) -> Result<ArrayRef> {
+    fn answers(&self, question: Question) -> bool {
+        matches!(question, Question::Top(k) if k <= self.counters)
+    }
+
+    fn answer(&self, cells: &[Counters], question: Question, _: Side) -> Result<ArrayRef> {
         let Question::Top(k) = question else { return question.unanswerable() };
-        let (mut top, mut texts, mut lengths) = (Vec::new(), Packed::default(), Vec::new());
+        let (mut tables, mut texts) = (Vec::new(), Packed::default());
         for cell in cells {
             let mut cell = cell.clone();
             cell.make_index();
@@ -246,17 +264,14 @@ impl Summary for TopK {
                 b.lower.cmp(&a.lower).then_with(|| a.key.value(long_values).cmp(b.key.value(long_values)))
             });
             counters.truncate(k);
-            lengths.push(counters.len());
             counters.iter().for_each(|counter| texts.push(counter.key.value(long_values)));
-            top.append(counters);
+            tables.push(counters.to_vec());
         }
         // The count is the lower bound: a frequent value gets its counter early, so it is the nearer one.
-        let lower = counts(top.iter().map(|counter| counter.lower));
-        let upper = counts(top.iter().map(|counter| counter.upper));
+        let lower = weight::totals(self.weight.as_ref(), tables.iter().flatten().map(|counter| counter.lower))?;
+        let upper = weight::totals(self.weight.as_ref(), tables.iter().flatten().map(|counter| counter.upper))?;
         let values = values::from_bytes(&self.input, texts.iter().map(Some))?;
-        let entries = StructArray::try_new(entry_fields(&self.input), vec![values, lower.clone(), lower, upper], None)?;
-        let item = Arc::new(Field::new_list_field(entries.data_type().clone(), true));
-        Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), Arc::new(entries), None)?))
+        answers::tables(&tables, vec![("value", values), ("count", lower.clone()), ("lower", lower), ("upper", upper)])
     }
 
     #[inline]

@@ -65,6 +65,18 @@ pub fn floats(values: &dyn Array) -> Result<Vec<f64>> {
     Ok(cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().values().to_vec())
 }
 
+/// An objection to a number whose square, added up over any number of rows, might not be finite.
+#[inline]
+pub fn too_large_to_square(number: f64) -> Option<&'static str> {
+    (number.is_nan() || number.abs() > 1e100).then_some("a number must lie between -1e100 and 1e100")
+}
+
+/// The fewest of `all` that are at least this `share` of them.
+pub fn share_of(share: f64, all: u64) -> u64 {
+    // The nudge keeps 0.07 of 100 at 7, where floats would make it a hair more.
+    (share * all as f64 * (1.0 - 2.0 * f64::EPSILON)).ceil() as u64
+}
+
 /// Each row's bytes: UTF-8 for text, else the little-endian value. Those of NULL rows mean nothing.
 pub fn bytes(values: &dyn Array) -> Result<Vec<&[u8]>> {
     use datafusion::arrow::array::downcast_primitive_array;

@@ -15,7 +15,7 @@ use crate::format::output::texts;
 use crate::pipeline::Summary;
 use crate::query::{Answer, Options};
 use crate::sql::{Allowance, syntax};
-use crate::summary::{Kind, Question, values};
+use crate::summary::{Kind, Question, Side as Bound, values};
 use crate::time::{self, Micros};
 
 /// One value that differs, or a column's total.
@@ -202,10 +202,10 @@ fn differences_between(name: &str, live: &Side, branch: &Side, notices: &mut Vec
 }
 
 fn total(values: &ArrayRef) -> Result<ArrayRef> {
-    let mut sum = Kind::Sum.column(values.data_type());
+    let mut sum = Kind::sum(values.data_type()).column();
     sum.grow(1);
-    sum.update(values, &[&vec![0; values.len()]])?;
-    sum.answer(1, Question::Value)
+    sum.update(std::slice::from_ref(values), &[&vec![0; values.len()]])?;
+    sum.answer(0..1, Question::Value, Bound::Estimate)
 }
 
 fn text(value: &ArrayRef) -> Result<Option<String>> {

@@ -10,6 +10,7 @@ from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
 
+import java
 import psycopg
 import pytest
 from shop import CITIES, ENDLESS, PROJECT, SALES, START, TOKEN, Shop, eventually
@@ -141,14 +142,7 @@ def test_tls_is_required_once_there_is_a_certificate(tmp_path: Path) -> None:
 
 
 def test_jdbc(shop: Shop, tmp_path: Path) -> None:
-    here, classpath = Path(__file__).parent, tmp_path / "classpath"
-    maven = ["mvn", "--quiet", "--batch-mode", "dependency:build-classpath", f"-Dmdep.outputFile={classpath}"]
-    subprocess.run(maven, cwd=here, check=True)
-    subprocess.run(["javac", "-Xlint:all", "-Werror", "-d", tmp_path, here / "Jdbc.java"], check=True)
-    java = ["java", "-cp", f"{classpath.read_text()}:{tmp_path}", "Jdbc", f"jdbc:postgresql://127.0.0.1:{shop.port}/rekap", TOKEN]
-    done = subprocess.run(java, capture_output=True, text=True)
-    lines = done.stdout.splitlines()
-    assert done.returncode == 0, done.stdout + done.stderr
+    lines = java.run("Jdbc", tmp_path, f"jdbc:postgresql://127.0.0.1:{shop.port}/rekap", TOKEN)
     assert lines[:6] == ["anything", "by_city", "sales", "city text", "orders int8", "revenue numeric"]
     assert lines[-9:] == [f"{len(LATER_IN_OSLO)} {sum(LATER_IN_OSLO):.2f} 2024-03-02T00:00:00Z"] * 8 + ["true public 2"]
 

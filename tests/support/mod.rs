@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod brokers;
+pub mod cell;
 pub mod memory_log;
 pub mod site;
 pub mod topic;

@@ -14,6 +14,7 @@ pub struct Site {
     pub folder: Folder,
     pub brokers: Option<String>,
     pub topic: String,
+    pub program: PathBuf,
 }
 
 /// If its test fails, it shows how its workers' log ends.
@@ -71,6 +72,7 @@ impl Site {
             folder: Folder(tempfile::tempdir().unwrap()),
             brokers: None,
             topic: format!("t{}", uuid::Uuid::new_v4().simple()),
+            program: env!("CARGO_BIN_EXE_rekap").into(),
         }
     }
 
@@ -131,7 +133,7 @@ impl Site {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rekap"));
+        let mut command = Command::new(&self.program);
         command
             .current_dir(self.folder.path())
             .env_clear()

@@ -139,7 +139,9 @@ impl Coordinator<'_> {
         let live = self.all.tasks.builds.catalog.edition(None)?;
         let joined = live.joined.iter().map(|build| *replaced.get(build).unwrap_or(build));
         let edition = Edition { sql: plan.pipeline.sql.clone(), joined: joined.collect(), builds };
-        let edition = (order.sql.is_some() || order.branch.is_some()).then_some(edition);
+        let is_new =
+            order.sql.is_some() || order.branch.is_some() || self.all.tasks.builds.view(None)?.outdated().is_some();
+        let edition = is_new.then_some(edition);
         let finish = Command::Finish { finished, replaced, edition, branch: order.branch.clone() };
         self.all.engine.command(&self.all.tasks, finish)?;
         outcome.lines.extend(order.branch.iter().map(|branch| format!("ask it with `rekap query --branch {branch}`, compare with `rekap diff {branch}`, and adopt it with `rekap promote {branch}`")));
