@@ -24,7 +24,7 @@ def plot(points: list[Point], path: Path) -> None:
             for data, style in STYLES.items():
                 line = sorted((point.size, point.error) for point in asked if (point.summary, point.data) == (summary, data))
                 axes.plot(*zip(*line), linestyle=style, marker=".", color=f"C{colour}")
-        axes.set(title=question, xlabel="bytes in a cell", xscale="log", yscale="log")
+        axes.set(title=question, xlabel="bytes", xscale="log", yscale="log")
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     figure.suptitle("Solid: skewed data. Dashed: uniform data.")
@@ -45,7 +45,14 @@ def main() -> None:
             print(f"{point.summary:25} {point.data:10} {point.size:9,.0f} bytes  {point.error:8.2g}  {point.remark}", flush=True)
     if args.plot:
         plot(points, args.plot)
-    sys.exit("\n".join(str(point) for point in points if point.failure) or 0)
+    failures = [f"{point.summary} on {point.data} data: {point.failure}; {point.remark}" for point in points if point.failure]
+    for summary in dict.fromkeys(point.summary for point in points if point.held):
+        held = [own for point in points if point.summary == summary for own in point.held]
+        print(f"{summary}: {sum(held) / len(held):.1%} of {len(held)} bounds held")
+        # Three standard deviations below what is stated.
+        if sum(held) < 0.95 * len(held) - 3 * (0.05 * 0.95 * len(held)) ** 0.5:
+            failures.append(f"the bounds of {summary} miss too often")
+    sys.exit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,10 @@ def labels_of(points: Array, clusters: list[dict[str, Any]], reach: float) -> Ar
     return np.where(distances <= reach, labels[nearest], -1)
 
 
-def compare(data: str, points: Array, classes: Array, batch: Array, calls: list[str], reach: float) -> Iterator[Point]:
+def compare(data: str, points: Array, classes: Array, batch: Array, calls: list[str], reach: float = np.inf) -> Iterator[Point]:
     """Each call has a place for its size, where NULL is the default."""
     columns = {"trial": np.zeros(len(points), int), "second": np.arange(len(points)) * 14400 // len(points), "p": points.tolist()}
-    sized = [(call.format(size), size == "NULL") for call in calls for size in (24, "NULL", 400)]
+    sized = [(call.format(size), size == "NULL") for call in calls for size in ([24, "NULL", 400] if reach == np.inf else ["NULL", 400, 1000])]
     folded = Folded("p ARRAY<DOUBLE>", columns, [call for call, _ in sized], "1 hour", partitions=2)
     best, of_batch = scores(classes, batch)
     for call, is_default in sized:
@@ -56,7 +56,7 @@ def measure(is_quick: bool) -> Iterator[Point]:
     }.items():
         batch = KMeans(10, n_init=10, random_state=1).fit_predict(points)
         calls = ["approx_kmeans(p, 10, {})", "approx_coreset_kmeans(p, 10, {})"]
-        yield from compare(data, points, classes, batch, calls, np.inf)
+        yield from compare(data, points, classes, batch, calls)
 
     for data, radius, (points, classes) in [
         ("moons", 0.1, datasets.make_moons(count, noise=0.05, random_state=1)),

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Point:
     error: float
     remark: str = ""
     failure: str = ""
+    held: list[bool] = field(default_factory=list)  # For each pair of bounds.
 
 
 class Folded:

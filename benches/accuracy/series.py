@@ -7,7 +7,6 @@ import duckdb
 import numpy as np
 from folded import Array, Folded, Point
 from scipy import fft
-from sketches import coverage
 
 MINUTES = 1440
 TERMS = (16, 64, 256)
@@ -61,7 +60,7 @@ def compare(data: str, days: Array) -> Iterator[Point]:
     trials, minutes = np.divmod(np.arange(both.size), MINUTES)
     delays = random.integers(0, 360, both.size) * (random.random(both.size) < 0.1) * (trials >= len(days))
     order = np.argsort(minutes + delays, kind="stable")
-    columns = {"trial": trials[order], "second": minutes[order] * 60, "x": both.ravel()[order]}
+    columns = {"trial": trials[order], "second": (trials * MINUTES + minutes)[order] * 60, "x": both.ravel()[order]}
     calls = {method: [f"approx_series(x, method => '{method}', terms => {terms})" for terms in TERMS] for method in BEST}
     folded = Folded("x DOUBLE", columns, sum(calls.values(), []), "1 day", partitions=1)
     for method, least in BEST.items():
@@ -70,10 +69,9 @@ def compare(data: str, days: Array) -> Iterator[Point]:
             squares = np.mean(([[point["value"] for point in day] for day in answers] - both) ** 2, axis=1)
             stated = np.array([day[0]["error"] for day in answers]) * (1 + 1e-9)
             in_order, late = (np.sqrt(half.mean()) for half in np.split(squares, 2))
-            held = coverage(np.array([np.zeros(len(both)), stated]), np.sqrt(squares))
-            remark = f"{in_order / best:.2f} times the best, {late / best:.2f} with late events; {held['remark']}"
+            remark = f"{in_order / best:.2f} times the best, {late / best:.2f} with late events"
             question = "Series: error against its deviation"
-            yield Point(question, method, data, folded.size(call), in_order / days.std(), remark, held["failure"])
+            yield Point(question, method, data, folded.size(call), in_order / days.std(), remark, held=list(squares <= stated**2))
 
 
 def measure(is_quick: bool, files: list[Path]) -> Iterator[Point]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,8 @@ SIZES: dict[str, list[float]] = {
 }
 
 
-def coverage(bounds: Array, truth: Array) -> dict[str, str]:
-    """It fails if misses are more than three standard deviations above the one in twenty that is stated."""
-    held = (bounds[0] <= truth) & (truth <= bounds[1])
-    is_short = (~held).sum() > 0.05 * held.size + 3 * (0.05 * 0.95 * held.size) ** 0.5
-    return {"remark": f"{held.sum()} of {held.size} within bounds", "failure": "the bounds miss too often" * bool(is_short)}
+def within(bounds: Array, truth: Array) -> list[bool]:
+    return list(((bounds[0] <= truth) & (truth <= bounds[1])).ravel())
 
 
 def share_below(buckets: list[dict[str, Any]], limits: Array) -> Array:
@@ -71,7 +68,7 @@ class Trials:
             np.array(self.folded.ask(*map(side.format, calls))) for side in ("lower_bound({})", "upper_bound({})", "{}")
         )
         error = np.sqrt(np.mean(((estimates - truth) / (unit or truth)) ** 2))
-        return Point(question, summary, self.data, size, error, **coverage(np.array(bounds), np.array(truth)))
+        return Point(question, summary, self.data, size, error, held=within(np.array(bounds), np.array(truth)))
 
     def distinct(self) -> Iterator[Point]:
         question, truth = "Distinct values: relative error", [len(counts) for counts in self.counts]
@@ -93,7 +90,7 @@ class Trials:
             tops = zip(self.folded.ask(call)[0], self.counts)
             rows = np.array([[row["lower"], row["upper"], row["count"], own[row["value"]]] for top, own in tops for row in top]).T
             error = np.sqrt(np.mean((rows[2] - rows[3]) ** 2)) / self.events
-            yield Point(question, "approx_top_k", self.data, size, error, **coverage(rows[:2], rows[3]))
+            yield Point(question, "approx_top_k", self.data, size, error, held=within(rows[:2], rows[3]))
 
     def moments(self) -> Iterator[Point]:
         question = "Join size: relative error"
@@ -101,8 +98,8 @@ class Trials:
         products = [sum(count * b[key] for key, count in a.items()) for a, b in self.halves]
         for width, call, size in self.sized("count_sketch(k, width => {})"):
             yield self.bounded(question, "approx_second_moment", size, [f"approx_second_moment(k, width => {width})"], squares)
-            product = f"approx_inner_product({call} {HALVES[0]}, {call} {HALVES[1]})"
-            yield self.bounded(question, "approx_inner_product", size, [product], products)
+            inner = f"approx_inner_product({call} {HALVES[0]}, {call} {HALVES[1]})"
+            yield self.bounded(question, "approx_inner_product", size, [inner], products)
 
     def membership(self) -> Iterator[Point]:
         for capacity, _, size in self.sized("bloom_filter(k, {})"):
@@ -118,8 +115,9 @@ class Trials:
             yield self.bounded("Quantiles: relative error", "approx_quantile", size, [f"approx_quantile(x, 0.99, {error})"], p99)
             share = (self.x <= 100).mean(axis=1).tolist()
             yield self.bounded("Quantiles: relative error", "approx_cdf", size, [f"approx_cdf(x, 100, {error})"], share)
-            for shape in ("equi_depth", "v_optimal", "end_biased", "compressed"):
-                yield self.histogram(f"{shape}, 32 bins", size, f"approx_{shape}_histogram(x, 32, {error})")
+        # These are read from the one sketch, so it is the answer's bytes that count.
+        for shape, bins in product(("equi_depth", "v_optimal", "end_biased", "compressed"), (8, 32, 128)):
+            yield self.histogram(shape, 24 * bins, f"approx_{shape}_histogram(x, {bins}, 0.01)")
         yield from (self.histogram("equi_width", size, call) for _, call, size in self.sized("histogram(x, 0, 1000, {})"))
 
     def histogram(self, summary: str, size: float, call: str) -> Point:
@@ -136,7 +134,7 @@ class Trials:
             found = [(row, truth[tuple(sorted(row["items"]))]) for own, truth in zip(self.folded.ask(call)[0], truths) for row in own]
             rows = np.array([[row["lower"], row["upper"], row["count"], truth] for row, truth in found]).T
             error = np.sqrt(np.mean((rows[2] - rows[3]) ** 2)) / self.events
-            yield Point("Itemsets: error in support", "approx_frequent_itemsets", self.data, size, error, **coverage(rows[:2], rows[3]))
+            yield Point("Itemsets: error in support", "approx_frequent_itemsets", self.data, size, error, held=within(rows[:2], rows[3]))
 
 
 def measure(is_quick: bool) -> Iterator[Point]:

@@ -178,7 +178,7 @@ impl Summary for Series {
             at
         });
         cell.0[at].1.add(step, value);
-        cell.0[at].1.keep_to(self.terms, is_last, self.method);
+        cell.0[at].1.keep_to(self.terms, is_last, self.method, span as u64);
     }
 
     fn merge(&self, cell: &mut Spans, other: Spans) {

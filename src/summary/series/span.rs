@@ -5,13 +5,13 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Method, Term};
 
 const ERROR_COUNTERS: usize = 32;
-/// The counters' squares add up to less than this share of the true squared error under 4 times in 100 (χ²).
-const ERROR_SHORTFALL: f64 = 0.6;
+/// The counters' squares add up to less than this share of the true squared error about once in 100 (χ²).
+const ERROR_SHORTFALL: f64 = 0.5;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Span {
@@ -40,25 +40,26 @@ impl Span {
         }
     }
 
-    /// Chooses its terms anew when too much has been added, and once when it `is_complete`.
+    /// Chooses its terms anew when too much has been added, and once when it `is_complete`. With a `seed` for
+    /// each span, a shape that recurs is not misjudged every time.
     #[inline]
-    pub fn keep_to(&mut self, terms: usize, is_complete: bool, method: &Method) {
+    pub fn keep_to(&mut self, terms: usize, is_complete: bool, method: &Method, seed: u64) {
         let has_just_ended = is_complete && !self.is_complete;
         self.is_complete |= is_complete;
         if self.added.len() > 2 * terms || (has_just_ended && self.terms.len() + self.added.len() > terms) {
-            self.compress(if self.is_complete { terms } else { 2 * terms }, method);
+            self.compress(if self.is_complete { terms } else { 2 * terms }, method, seed);
         }
     }
 
     #[cold]
-    fn compress(&mut self, terms: usize, method: &Method) {
+    fn compress(&mut self, terms: usize, method: &Method, seed: u64) {
         let (first, sums) = self.sums(method);
         (self.covered, self.terms) = (first..first + sums.len() as u32, (method.compress)(&sums, terms));
         self.added = Vec::new();
         self.lost_sketch.resize(ERROR_COUNTERS, 0.0);
         let mut squares = 0.0;
         for (step, (sum, kept)) in (first..).zip(sums.iter().zip((method.expand)(&self.terms, sums.len()))) {
-            let (lost, hash) = (sum - kept, xxh3_64(&step.to_le_bytes()));
+            let (lost, hash) = (sum - kept, xxh3_64_with_seed(&step.to_le_bytes(), seed));
             self.lost_sketch[hash as usize % ERROR_COUNTERS] += if hash >> 63 == 0 { lost } else { -lost };
             squares += lost * lost;
         }
