@@ -198,6 +198,20 @@ fn itemsets_lie_within_their_bounds() {
 }
 
 #[test]
+fn a_sample_of_large_baskets_stays_small_and_fair() {
+    let call = "approx_frequent_itemsets([x::TEXT, repeat('é', y)], 0.1, 1, 1000)";
+    let misses = (0..100).map(Rng::with_seed).filter(|random| {
+        let (random, count) = (&mut random.clone(), 2000);
+        let lengths = Vec::from_iter((0..count).map(|_| random.i64(0..1000)));
+        let cell =
+            merged(call, vec![integers(&Vec::from_iter((0..count).map(|at| at / 1000))), integers(&lengths)], random);
+        assert!(cell.bytes().len() < 260_000);
+        !holds(["lower", "count", "upper"].map(|field| number(&cell.answer()[0], field)), 1000.0)
+    });
+    assert!(misses.count() <= 12);
+}
+
+#[test]
 fn a_series_is_within_its_stated_error_however_late_its_events() {
     assert_holds_as_often_as_stated("series", |random| {
         let (steps, lateness, noise) = (random.i64(1..=240), random.i64(0..16).pow(2), 10f64.powi(random.i32(-2..3)));

@@ -149,6 +149,22 @@ fn memory_stays_within_the_budget_whatever_the_groups() {
 }
 
 #[test]
+fn memory_stays_within_the_budget_when_one_batch_touches_many_large_cells() {
+    let site = Site::embedded();
+    // So long a value makes a filter take its full size.
+    site.produce(&Vec::from_iter((0..2000).map(|n| format!(r#"{{"ts":"2024-03-01","city":"{n:070}","n":{n}}}"#))), 1);
+    let pipeline = "CREATE PIPELINE shop;
+        CREATE SOURCE sales (ts TIMESTAMP, city TEXT, n INT) WITH (topic = '{topic}', event_time = 'ts');
+        CREATE SUMMARY s WITH (tilt = '1 day') AS SELECT n, count(*), bloom_filter(city, 200000) FROM sales GROUP BY n;";
+    let worker = site.start(pipeline, &["--memory", "64MiB"]);
+    eventually("all is read", || {
+        worker.get("/metrics").contains("read_total{source=\"sales\",pipeline=\"shop\"} 2000\n")
+    });
+    assert_eq!(site.rows("SELECT count(*) FROM sales"), "2000");
+    assert!(worker.peak_mib() <= 64 + 150, "it took {} MiB", worker.peak_mib());
+}
+
+#[test]
 fn a_web_page_can_neither_ask_nor_command_a_worker() {
     let site = Site::embedded();
     site.produce(&sales(0..1), 1);

@@ -47,11 +47,11 @@ const CALLS: [&str; 37] = [
     "approx_series(x, method => 'fourier', terms => 9)",
     "approx_series(x, method => 'cosine', terms => 8)",
     "approx_series(x, method => 'linear', terms => 9)",
-    "approx_kmeans([x + 0, n], 3, 12)",
-    "approx_micro_clusters([x + 0], 8)",
+    "approx_kmeans([x + 0, n], 3, 20)",
+    "approx_micro_clusters([x + 0], 20)",
     "approx_dbscan([x + 0, n], 2, 100000, 12)",
-    "approx_coreset_kmeans([x + 0, n], 3, 12)",
-    "approx_coreset([x + 0], 8)",
+    "approx_coreset_kmeans([x + 0, n], 3, 20)",
+    "approx_coreset([x + 0], 20)",
     "approx_frequent_itemsets([x, x], 0.05, baskets => 64)",
 ];
 

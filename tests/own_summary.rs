@@ -6,7 +6,7 @@ use crate::support::assert_mentions;
 use crate::support::site::Site;
 
 const PIPELINE: &str = "
-CREATE PIPELINE own;
+CREATE PIPELINE {topic};
 CREATE SOURCE e (ts TIMESTAMP, x DOUBLE) WITH (topic = '{topic}', event_time = 'ts');
 CREATE SUMMARY s WITH (tilt = '1 day') AS SELECT sum(x), geometric_mean(x) FROM e;";
 const MEAN: &str = "SELECT round(geometric_mean(x), 9) FROM e";
@@ -29,6 +29,7 @@ fn it_has_every_command_and_a_new_version_asks_for_a_replay() {
 
     let site = with_program(site, "next_version");
     site.produce(&events(1, &[32]), 2);
+    assert_mentions(&site.fails(&["verify"]), "rekap replay");
     assert_mentions(&site.fails(&["run", "own.sql", "--until-end"]), "rekap replay");
     assert_mentions(&site.fails(&["query", MEAN]), "rekap replay");
     assert_eq!(site.rows("SELECT sum(x) FROM e"), "10.0");

@@ -120,6 +120,12 @@ pub fn table(rows: &RecordBatch, bounds: &[Bounds], mut out: impl Write) -> Resu
     let mut shown = Vec::new();
     for (number, (field, texts)) in rows.schema_ref().fields().iter().zip(texts(rows)?).enumerate() {
         let mut texts: StringArray = texts.iter().map(|text| text.map(printable)).collect();
+        if field.data_type().is_binary() {
+            let short = |hex: &str| {
+                if hex.len() > 64 { format!("{}… ({} bytes)", &hex[..32], hex.len() / 2) } else { hex.into() }
+            };
+            texts = texts.iter().map(|hex| hex.map(short)).collect();
+        }
         if field.data_type().is_numeric() {
             let width = texts.iter().flatten().map(str::len).chain([field.name().chars().count()]).max().unwrap_or(0);
             texts = texts.iter().map(|text| Some(format!("{:>width$}", text.unwrap_or("NULL")))).collect();

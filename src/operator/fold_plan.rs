@@ -21,6 +21,7 @@ pub struct FoldPlan {
     pub summary: Arc<Summary>,
     /// Whether it counts towards a record's outcome, as retired builds and branches do not.
     pub is_current: bool,
+    pub(super) most_bytes_per_record: usize,
     filters: Vec<NamedExpr>,
     dimensions: Vec<NamedExpr>,
     inputs: Vec<Input>,
@@ -82,7 +83,10 @@ impl FoldPlan {
         let grouping = summary.filters.iter().chain(summary.dimensions.iter().map(|(expr, _)| expr));
         touched.extend(grouping.flat_map(names).map(|name| (name, None)));
         let dimensions = summary.dimensions.iter().map(|(expr, _)| compile(expr)).collect::<Result<_>>()?;
+        let cell_bytes =
+            summary.measures.iter().fold(100, |bytes, own| bytes + *own.kind.stored_bytes().end() as usize);
         Ok(FoldPlan {
+            most_bytes_per_record: cell_bytes * summary.tilt.levels().len(),
             build,
             is_current,
             filters: compile_all(&summary.filters)?,

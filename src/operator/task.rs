@@ -192,6 +192,11 @@ impl Task {
         self.checkpointed_at = Some(now);
     }
 
+    /// About what one record can add to its memory, if each of its cells is full and has to be loaded.
+    pub fn most_bytes_per_record(&self) -> usize {
+        self.folds().map(|fold| fold.plan().most_bytes_per_record).sum()
+    }
+
     pub fn memory_bytes(&self) -> usize {
         self.folds().map(Fold::memory_bytes).sum()
     }

@@ -75,7 +75,9 @@ impl Rewriter<'_> {
         if families.len() > 1 {
             families.iter_mut().try_for_each(|(cost, family)| self.cost(&family[0]).map(|found| *cost = found))?;
         }
-        families.sort_by_key(|(cost, family)| (*cost, family[0].matched.summary.dimensions.len()));
+        families.sort_by_key(|(cost, family)| {
+            (family[0].matched.is_coarse, *cost, family[0].matched.summary.dimensions.len())
+        });
         Ok((families.into_iter().flat_map(|(_, family)| family).collect(), lacks))
     }
 

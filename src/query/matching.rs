@@ -48,6 +48,8 @@ pub struct Match {
     pub late_filters: Vec<Expr>,
     pub groups: Vec<Expr>,
     pub calls: Vec<AggregateFunction>,
+    /// Whether a measure has less precision than its function has by default.
+    pub is_coarse: bool,
 }
 
 impl Match {
@@ -64,6 +66,7 @@ impl Match {
             late_filters: Vec::new(),
             groups: Vec::new(),
             calls: Vec::new(),
+            is_coarse: false,
         };
         for filter in aggregation.filters.iter().filter(|filter| !summary.filters.contains(filter)) {
             if reaches_outside(filter) {
@@ -183,7 +186,7 @@ impl Match {
     fn merge(&mut self, wanted: &Measure, request: &Request, output: &FieldRef) -> Option<AggregateFunction> {
         let summary = self.summary.clone();
         let mut measures: Vec<_> = summary.measures.iter().enumerate().collect();
-        measures.sort_by_key(|(_, measure)| measure.kind != wanted.kind);
+        measures.sort_by_key(|(_, measure)| (measure.kind != wanted.kind, request.is_finer_than(&measure.kind)));
         let (number, measure, filters) = measures.into_iter().find_map(|(number, measure)| {
             let is_useful = request.is_served_by(&measure.kind)
                 && (measure.inputs == wanted.inputs
@@ -198,6 +201,7 @@ impl Match {
                 .then_some((number, measure, further))
         })?;
         let filter = conjunction(filters.into_iter().map(|filter| self.key(filter).ok()).collect::<Option<Vec<_>>>()?);
+        self.is_coarse |= request.is_finer_than(&measure.kind);
         let function = sql::merging(request.of(&measure.kind), output.clone());
         let cell = col(cell_column(position_or_push(&mut self.measures, number)));
         Some(AggregateFunction::new_udf(Arc::new(function), vec![cell], false, filter.map(Box::new), Vec::new(), None))

@@ -1,24 +1,27 @@
-//! `approx_contains`: a Bloom filter, from Apache DataSketches.
+//! `approx_contains`: a Bloom filter.
+//!
+//! It is hashed and exported as Apache DataSketches does, whose own filter cannot be given hashes, and so is slower.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use datafusion::arrow::array::{ArrayRef, BooleanArray};
 use datafusion::arrow::datatypes::DataType;
-use datasketches::bloom::{BloomFilter, BloomFilterBuilder};
-use datasketches::hash::value::raw_bytes;
+use serde_bytes::ByteBuf;
+use xxhash_rust::xxh64::xxh64;
 
-use super::image::Image;
 use super::tally::{Sketcher, Tallied, Tally, look_up};
 use super::{Call, Function, Merge, Request, Side, Takes, answers};
 
 /// The best number for a filter that is wrong once in a hundred times, which takes 9.6 bits for each value.
 const HASHES: u16 = 7;
+/// DataSketches' default.
+const SEED: u64 = 9001;
 
 pub const FUNCTIONS: &[Function] = &[
     Function::new(&["bloom_filter"], &["value", "capacity"], |call| {
         Ok(Request::new(filter(call)?.0, |bloom, cells, _| {
-            answers::images(cells.iter().map(|cell| Ok(bloom.sketch(cell).0.serialize())))
+            answers::images(cells.iter().map(|cell| Ok(image(&bloom.sketch(cell)))))
         }))
     }),
     Function::bounded(&["approx_contains", "might_contain"], &["value", "sought", "capacity"], |call| {
@@ -38,13 +41,32 @@ pub const FUNCTIONS: &[Function] = &[
 
 fn filter(call: &mut Call) -> Result<(Tallied<Bloom>, DataType)> {
     let input = call.input("value", Takes::HASHED)?;
-    Ok((Tallied(Bloom { capacity: call.precision("capacity", 10_000, 300..=10_000_000)? }), input))
+    let capacity = call.precision("capacity", 10_000, 300..=10_000_000)?;
+    Ok((Tallied(Bloom { bytes: (capacity * 12 / 10).next_power_of_two() }), input))
+}
+
+fn ones(filter: &[u8]) -> u64 {
+    filter.as_chunks().0.iter().map(|word| u64::from(u64::from_le_bytes(*word).count_ones())).sum()
+}
+
+/// DataSketches' form, in its first version.
+fn image(filter: &[u8]) -> Vec<u8> {
+    let header =
+        [u64::from_le_bytes([4, 1, 21, 0, HASHES as u8, 0, 0, 0]), SEED, filter.len() as u64 / 8, ones(filter)];
+    header.into_iter().flat_map(u64::to_le_bytes).chain(filter.iter().copied()).collect()
+}
+
+/// A value's bits in a filter of so many `bytes`: for each, its byte and its mask.
+#[inline]
+fn places((first, step): (u64, u64), bytes: usize) -> impl Iterator<Item = (usize, u8)> {
+    let bits = (1..HASHES + 1).map(move |number| first.wrapping_add(step.wrapping_mul(number.into())) as usize >> 1);
+    bits.map(move |bit| ((bit / 8) & (bytes - 1), 1 << (bit % 8)))
 }
 
 fn false_positive_rate(cell: &Tally<Bloom>) -> f64 {
     match cell {
         Tally::Listed(_) => 0.0,
-        Tally::Sketched(filter) => filter.0.estimated_fpp(),
+        Tally::Sketched(filter) => [ones(filter) as f64 / (8 * filter.len()) as f64; HASHES as usize].iter().product(),
     }
 }
 
@@ -52,28 +74,35 @@ fn false_positive_rate(cell: &Tally<Bloom>) -> f64 {
 fn contains(cell: &Tally<Bloom>, value: &[u8], side: Side) -> bool {
     let is_there = match cell {
         Tally::Listed(listed) => look_up(listed, value).is_some(),
-        Tally::Sketched(filter) => filter.0.contains(raw_bytes::from_slice(value)),
+        Tally::Sketched(filter) => places(Bloom::key(value), filter.len()).all(|(at, bit)| filter[at] & bit != 0),
     };
     is_there && side.pick(false_positive_rate(cell) <= side.risk(), true, true)
 }
 
 struct Bloom {
-    /// How many distinct values it holds before it is wrong once in a hundred times.
-    capacity: usize,
+    /// A power of two.
+    bytes: usize,
 }
 
 impl Sketcher for Bloom {
+    type Key<'a> = (u64, u64);
     type Weight = ();
-    type Sketch = Image<BloomFilter>;
+    type Sketch = ByteBuf;
     const NAME: &str = "Bloom";
     const MERGE: Merge = Merge::Exact;
 
     fn precision(&self) -> usize {
-        self.capacity
+        self.bytes
     }
 
     fn sketch_bytes(&self) -> usize {
-        (self.capacity * 12).div_ceil(80) * 8
+        self.bytes
+    }
+
+    #[inline]
+    fn key(value: &[u8]) -> (u64, u64) {
+        let first = xxh64(value, SEED);
+        (first, xxh64(value, first))
     }
 
     fn weights(&self, arguments: &[ArrayRef]) -> Result<Vec<()>> {
@@ -82,16 +111,17 @@ impl Sketcher for Bloom {
 
     fn sum((): (), (): ()) {}
 
-    fn empty(&self) -> Self::Sketch {
-        Image(BloomFilterBuilder::with_size(self.sketch_bytes() as u64 * 8, HASHES).build().expect("a valid size"))
+    fn empty(&self) -> ByteBuf {
+        vec![0; self.bytes].into()
     }
 
     #[inline]
-    fn add(&self, filter: &mut Self::Sketch, value: &[u8], (): ()) {
-        filter.0.insert(raw_bytes::from_slice(value));
+    fn add(&self, filter: &mut ByteBuf, hashes: (u64, u64), (): ()) {
+        let filter = &mut filter[..];
+        places(hashes, filter.len()).for_each(|(at, bit)| filter[at] |= bit);
     }
 
-    fn merge(&self, filter: &mut Self::Sketch, other: &Self::Sketch) {
-        filter.0.union(&other.0).expect("every filter has the same parameters");
+    fn merge(&self, filter: &mut ByteBuf, other: &ByteBuf) {
+        filter.iter_mut().zip(other).for_each(|(own, other)| *own |= other);
     }
 }

@@ -59,7 +59,15 @@ struct CountMin {
     width: usize,
 }
 
+/// The library hashes eight bytes alike either way, but twice as fast as a word.
+#[derive(Clone, Copy)]
+enum Value<'a> {
+    Word(u64),
+    Bytes(&'a [u8]),
+}
+
 impl Sketcher for CountMin {
+    type Key<'a> = Value<'a>;
     type Weight = u64;
     /// `None` once the weights have overflowed, at which the library would panic.
     type Sketch = Option<Image<CountMinSketch<i64>>>;
@@ -72,6 +80,11 @@ impl Sketcher for CountMin {
 
     fn sketch_bytes(&self) -> usize {
         usize::from(ROWS) * self.width * size_of::<i64>()
+    }
+
+    #[inline]
+    fn key(value: &[u8]) -> Value<'_> {
+        value.try_into().map_or(Value::Bytes(value), |word| Value::Word(u64::from_ne_bytes(word)))
     }
 
     fn weights(&self, arguments: &[ArrayRef]) -> Result<Vec<u64>> {
@@ -91,11 +104,12 @@ impl Sketcher for CountMin {
     }
 
     #[inline]
-    fn add(&self, sketch: &mut Self::Sketch, value: &[u8], weight: u64) {
+    fn add(&self, sketch: &mut Self::Sketch, value: Value, weight: u64) {
         match sketch {
-            Some(Image(held)) if weight <= weight::MOST - held.total_weight() as u64 => {
-                held.update_with_weight(raw_bytes::from_slice(value), weight as i64)
-            }
+            Some(Image(held)) if weight <= weight::MOST - held.total_weight() as u64 => match value {
+                Value::Word(word) => held.update_with_weight(word, weight as i64),
+                Value::Bytes(bytes) => held.update_with_weight(raw_bytes::from_slice(bytes), weight as i64),
+            },
             _ => *sketch = None,
         }
     }

@@ -89,7 +89,7 @@ impl Tallied<CountSketch> {
         match cell {
             Tally::Listed(listed) => look_up(listed, value).unwrap_or(0.0),
             Tally::Sketched(counters) => {
-                let estimate = median(self.0.places(value).map(|(at, sign)| sign * counters[at]));
+                let estimate = median(self.0.places(CountSketch::key(value)).map(|(at, sign)| sign * counters[at]));
                 estimate + deviations(side) * (self.products(counters, counters) / self.0.width as f64).sqrt()
             }
         }
@@ -121,8 +121,7 @@ struct CountSketch {
 impl CountSketch {
     /// For each row, the value's counter and its sign.
     #[inline]
-    fn places(&self, value: &[u8]) -> [(usize, f64); ROWS] {
-        let hash = xxh3_128(value);
+    fn places(&self, hash: u128) -> [(usize, f64); ROWS] {
         std::array::from_fn(|row| {
             let bits = (hash >> (row * ROW_BITS)) as u64 % (1 << ROW_BITS);
             let place = ((bits >> 1) * self.width as u64) >> (ROW_BITS - 1);
@@ -132,6 +131,7 @@ impl CountSketch {
 }
 
 impl Sketcher for CountSketch {
+    type Key<'a> = u128;
     type Weight = f64;
     type Sketch = Vec<f64>;
     const NAME: &str = "CountSketch";
@@ -143,6 +143,11 @@ impl Sketcher for CountSketch {
 
     fn sketch_bytes(&self) -> usize {
         ROWS * self.width * size_of::<f64>()
+    }
+
+    #[inline]
+    fn key(value: &[u8]) -> u128 {
+        xxh3_128(value)
     }
 
     fn weights(&self, arguments: &[ArrayRef]) -> Result<Vec<f64>> {
@@ -162,8 +167,8 @@ impl Sketcher for CountSketch {
     }
 
     #[inline]
-    fn add(&self, counters: &mut Vec<f64>, value: &[u8], weight: f64) {
-        self.places(value).into_iter().for_each(|(at, sign)| counters[at] += sign * weight);
+    fn add(&self, counters: &mut Vec<f64>, hash: u128, weight: f64) {
+        self.places(hash).into_iter().for_each(|(at, sign)| counters[at] += sign * weight);
     }
 
     fn merge(&self, counters: &mut Vec<f64>, other: &Vec<f64>) {

@@ -70,6 +70,8 @@ pub struct Request {
     pub side: Option<Side>,
     /// Whether any summary of its kind will do, whatever its precision.
     pub(super) is_untuned: bool,
+    /// Whether it needs at least the precision of its own kind.
+    needs_precision: bool,
     /// The function and its constants.
     pub(super) outline: String,
     reader: Reader,
@@ -94,12 +96,31 @@ impl Request {
     pub fn asking(kind: Kind, question: Question) -> Request {
         let reader = Arc::new(move |column: &dyn Column, cells, side| column.answer(cells, question, side));
         let outline = format!("{question:?}");
-        Request { kind, question, inputs: vec![0], side: None, is_untuned: true, outline, reader }
+        Request {
+            kind,
+            question,
+            inputs: vec![0],
+            side: None,
+            is_untuned: true,
+            needs_precision: false,
+            outline,
+            reader,
+        }
     }
 
     /// Says that the true answer never falls as events are added, so that buckets which a range cuts can bound it.
     pub fn rising(self) -> Request {
         Request { question: Question::Rising, ..self }
+    }
+
+    /// Says that no summary of less than its own precision will do.
+    pub fn at_least_as_precise(self) -> Request {
+        Request { needs_precision: true, ..self }
+    }
+
+    /// Whether a `kind` that serves it is less precise than its own.
+    pub fn is_finer_than(&self, kind: &Kind) -> bool {
+        self.kind.is_large() && kind.stored_bytes().end() < self.kind.stored_bytes().end()
     }
 
     /// Asks instead how large its cells are.
@@ -120,7 +141,7 @@ impl Request {
             Question::Rising | Question::Other => kind.is_like(&self.kind),
             question => kind.answers(question),
         };
-        *kind == self.kind || (is_able && self.is_untuned)
+        *kind == self.kind || (is_able && self.is_untuned && !(self.needs_precision && self.is_finer_than(kind)))
     }
 
     /// The same of a summary that [serves](Self::is_served_by) it.

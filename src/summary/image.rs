@@ -1,6 +1,5 @@
 //! Apache DataSketches' sketches, saved in their own formats.
 
-use datasketches::bloom::BloomFilter;
 use datasketches::countmin::CountMinSketch;
 use datasketches::ddsketch::DdSketch;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -24,4 +23,4 @@ macro_rules! saved_as_image {
     )*};
 }
 
-saved_as_image!(BloomFilter, CountMinSketch<i64>, DdSketch);
+saved_as_image!(CountMinSketch<i64>, DdSketch);

@@ -17,7 +17,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Function, Merge, Request, Side, Summary, Takes, answers, values};
 use crate::codec;
 
-const MAX_BASKET_ITEMS: i32 = 10_000;
+const MAX_BASKET_BYTES: usize = 64_000;
+/// A sample of larger baskets has fewer.
+const MEAN_BASKET_BYTES: usize = 256;
+const MIN_BASKETS: usize = 64;
 const MAX_ITEMSETS: usize = 100_000;
 /// Of 64 baskets each, which is about a second's work.
 const MAX_WORDS_COMPARED: usize = 1 << 30;
@@ -39,7 +42,7 @@ pub const FUNCTIONS: &[Function] = &[Function::new(
         let DataType::List(item) = call.input("items", BASKETS)? else { unreachable!("it has been cast to a list") };
         let support = call.number("support", 0.0..=1.0)?;
         let max_size = if call.has("max_size") { call.whole("max_size", 1..=20)? } else { 3 };
-        let size = call.precision("baskets", 4096, 64..=100_000)?;
+        let size = call.precision("baskets", 4096, MIN_BASKETS..=100_000)?;
         Ok(Request::new(Baskets { item: item.data_type().clone(), size }, move |own, cells, _| {
             own.read(cells, support, max_size)
         }))
@@ -70,9 +73,10 @@ impl Reservoir {
     #[inline]
     fn offer(&mut self, size: usize, basket: impl FnOnce() -> ByteBuf) {
         let mut random = Rng::with_seed(self.chance);
-        let place = if self.kept.len() < size { self.seen } else { random.u64(..=self.seen) };
+        let has_room = self.is_whole() && self.kept.len() < size;
+        let place = if has_room { self.seen } else { random.u64(..=self.seen) };
         (self.seen, self.chance) = (self.seen + 1, random.get_seed());
-        if place < size as u64 {
+        if has_room || place < self.kept.len() as u64 {
             let basket = basket();
             (self.chance, self.kept_bytes) =
                 (self.chance.wrapping_add(xxh3_64(&basket)), self.kept_bytes + basket.len());
@@ -80,6 +84,14 @@ impl Reservoir {
                 Some(held) => self.kept_bytes -= std::mem::replace(held, basket).len(),
                 None => self.kept.push(basket),
             }
+            self.thin(size);
+        }
+    }
+
+    fn thin(&mut self, size: usize) {
+        let mut random = Rng::with_seed(!self.chance);
+        while self.kept_bytes > size * MEAN_BASKET_BYTES && self.kept.len() > MIN_BASKETS {
+            self.kept_bytes -= self.kept.swap_remove(random.usize(..self.kept.len())).len();
         }
     }
 }
@@ -178,7 +190,8 @@ impl Baskets {
 }
 
 impl Summary for Baskets {
-    type Input<'a> = (&'a ListArray, usize);
+    /// The baskets, its row, and whether it is too large.
+    type Input<'a> = (&'a ListArray, usize, bool);
     type Cell = Reservoir;
     const MERGE: Merge = Merge::WithinError;
 
@@ -191,25 +204,30 @@ impl Summary for Baskets {
     }
 
     fn stored_bytes(&self) -> RangeInclusive<u64> {
-        60..=self.size as u64 * 60
+        60..=(self.size * MEAN_BASKET_BYTES) as u64
     }
 
     fn inputs<'a>(&self, arguments: &'a [ArrayRef]) -> Result<Vec<Self::Input<'a>>> {
-        Ok((0..arguments[0].len()).map(|row| (arguments[0].as_list(), row)).collect())
+        let baskets = arguments[0].as_list();
+        let items = values::bytes(baskets.values())?;
+        let bytes =
+            |ends: &[i32]| items[ends[0] as usize..ends[1] as usize].iter().map(|item| item.len() + 1).sum::<usize>();
+        let sizes = baskets.value_offsets().windows(2).map(bytes);
+        Ok(sizes.enumerate().map(|(row, bytes)| (baskets, row, bytes > MAX_BASKET_BYTES)).collect())
     }
 
     #[inline]
-    fn objection(&self, (baskets, row): Self::Input<'_>) -> Option<&'static str> {
-        (baskets.value_length(row) > MAX_BASKET_ITEMS).then_some("a basket may have at most 10,000 items")
+    fn objection(&self, (.., is_too_large): Self::Input<'_>) -> Option<&'static str> {
+        is_too_large.then_some("a basket's items may take at most 64,000 bytes")
     }
 
     #[inline]
-    fn update(&self, cell: &mut Reservoir, (baskets, row): Self::Input<'_>) {
+    fn update(&self, cell: &mut Reservoir, (baskets, row, _): Self::Input<'_>) {
         cell.offer(self.size, || encode(&baskets.value(row)));
     }
 
     fn merge(&self, cell: &mut Reservoir, mut other: Reservoir) {
-        if other.seen > cell.seen {
+        if (cell.is_whole(), other.seen) > (other.is_whole(), cell.seen) {
             std::mem::swap(cell, &mut other);
         }
         if other.is_whole() {
@@ -217,14 +235,16 @@ impl Summary for Baskets {
         }
         // Each place goes to either side as if all that they have seen were drawn without replacement.
         let mut random = Rng::with_seed(cell.chance.rotate_left(32).wrapping_add(other.chance));
-        let (mut sides, mut kept) = ([std::mem::take(cell), other], Vec::with_capacity(self.size));
+        let size = other.kept.len().min(cell.kept.len());
+        let (mut sides, mut kept) = ([std::mem::take(cell), other], Vec::with_capacity(size));
         let seen = sides[0].seen + sides[1].seen;
-        for left in (seen - self.size as u64..seen).rev() {
+        for left in (seen - size as u64..seen).rev() {
             let side = &mut sides[usize::from(random.u64(..=left) >= sides[0].seen)];
             side.seen -= 1;
             kept.push(side.kept.swap_remove(random.usize(..side.kept.len())));
         }
         *cell = Reservoir { seen, chance: random.get_seed(), kept_bytes: kept.iter().map(|own| own.len()).sum(), kept };
+        cell.thin(self.size);
     }
 
     #[inline]

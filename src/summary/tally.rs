@@ -16,6 +16,8 @@ const MAX_LISTED_BYTES: usize = 64;
 
 /// The parameters of a sketch to which values can be added in any order.
 pub trait Sketcher: Send + Sync + 'static {
+    /// What a value is added by. A batch's are made together, so that hashing does not wait for the sketches' memory.
+    type Key<'a>: Copy;
     type Weight: Copy + Send + Sync + Serialize + DeserializeOwned;
     type Sketch: Clone + Send + Sync + Serialize + DeserializeOwned;
     const NAME: &str;
@@ -24,6 +26,8 @@ pub trait Sketcher: Send + Sync + 'static {
     fn precision(&self) -> usize;
 
     fn sketch_bytes(&self) -> usize;
+
+    fn key(value: &[u8]) -> Self::Key<'_>;
 
     /// One for each row.
     fn weights(&self, arguments: &[ArrayRef]) -> Result<Vec<Self::Weight>>;
@@ -36,7 +40,7 @@ pub trait Sketcher: Send + Sync + 'static {
 
     fn empty(&self) -> Self::Sketch;
 
-    fn add(&self, sketch: &mut Self::Sketch, value: &[u8], weight: Self::Weight);
+    fn add(&self, sketch: &mut Self::Sketch, key: Self::Key<'_>, weight: Self::Weight);
 
     fn merge(&self, sketch: &mut Self::Sketch, other: &Self::Sketch);
 }
@@ -67,7 +71,7 @@ impl<K: Sketcher> Tallied<K> {
             Tally::Sketched(sketch) => Cow::Borrowed(sketch),
             Tally::Listed(listed) => {
                 let mut sketch = self.0.empty();
-                listed.iter().for_each(|(value, weight)| self.0.add(&mut sketch, value, *weight));
+                listed.iter().for_each(|(value, weight)| self.0.add(&mut sketch, K::key(value), *weight));
                 Cow::Owned(sketch)
             }
         }
@@ -75,7 +79,7 @@ impl<K: Sketcher> Tallied<K> {
 }
 
 impl<K: Sketcher> Summary for Tallied<K> {
-    type Input<'a> = (&'a [u8], K::Weight);
+    type Input<'a> = (&'a [u8], K::Key<'a>, K::Weight);
     type Cell = Tally<K>;
     const MERGE: Merge = K::MERGE;
     const IS_LARGE: bool = true;
@@ -93,18 +97,19 @@ impl<K: Sketcher> Summary for Tallied<K> {
     }
 
     fn inputs<'a>(&self, arguments: &'a [ArrayRef]) -> Result<Vec<Self::Input<'a>>> {
-        Ok(values::bytes(&arguments[0])?.into_iter().zip(self.0.weights(arguments)?).collect())
+        let rows = values::bytes(&arguments[0])?.into_iter().zip(self.0.weights(arguments)?);
+        Ok(rows.map(|(value, weight)| (value, K::key(value), weight)).collect())
     }
 
     #[inline]
-    fn objection(&self, (_, weight): Self::Input<'_>) -> Option<&'static str> {
+    fn objection(&self, (.., weight): Self::Input<'_>) -> Option<&'static str> {
         K::objection(weight)
     }
 
     #[inline]
-    fn update(&self, cell: &mut Tally<K>, (value, weight): Self::Input<'_>) {
+    fn update(&self, cell: &mut Tally<K>, (value, key, weight): Self::Input<'_>) {
         let listed = match cell {
-            Tally::Sketched(sketch) => return self.0.add(sketch, value, weight),
+            Tally::Sketched(sketch) => return self.0.add(sketch, key, weight),
             Tally::Listed(listed) => listed,
         };
         match listed.binary_search_by(|(held, _)| held[..].cmp(value)) {
@@ -114,7 +119,7 @@ impl<K: Sketcher> Summary for Tallied<K> {
             }
             Err(_) => {
                 let mut sketch = self.sketch(cell).into_owned();
-                self.0.add(&mut sketch, value, weight);
+                self.0.add(&mut sketch, key, weight);
                 *cell = Tally::Sketched(Box::new(sketch));
             }
         }
@@ -126,7 +131,7 @@ impl<K: Sketcher> Summary for Tallied<K> {
         }
         match (cell, other) {
             (cell, Tally::Listed(listed)) => {
-                listed.iter().for_each(|(value, weight)| self.update(cell, (value, *weight)))
+                listed.iter().for_each(|(value, weight)| self.update(cell, (value, K::key(value), *weight)))
             }
             (Tally::Sketched(sketch), Tally::Sketched(other)) => self.0.merge(sketch, &other),
             (Tally::Listed(_), Tally::Sketched(_)) => unreachable!("they have been swapped"),

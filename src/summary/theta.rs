@@ -4,7 +4,7 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -12,6 +12,7 @@ use datasketches::theta::{CompactThetaSketch, ThetaANotB, ThetaIntersection, The
 use hashbrown::HashTable;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Function, Merge, Question, Request, Side, SketchFunction, Summary, Takes, answers, values};
 
@@ -24,9 +25,11 @@ const MAX_PRECISION: usize = 20;
 
 pub const FUNCTIONS: &[Function] =
     &[Function::new(&["theta_sketch", "theta_sketch_agg"], &["value", "precision"], |call| {
-        call.input("value", Takes::HASHED)?;
+        let label = xxh3_64(values::stored_as(&call.input("value", Takes::HASHED)?).as_bytes()) as u16 | 1;
         let theta = Theta { size: 1 << call.precision("precision", 12, 5..=MAX_PRECISION)? };
-        Ok(Request::new(theta, |_, cells, _| answers::images(cells.iter().map(|cell| Ok(image(cell))))))
+        Ok(Request::new(theta, move |_, cells, _| {
+            answers::images(cells.iter().map(|cell| Ok(labelled(image(cell), label))))
+        }))
     })];
 
 const fn of_sets(
@@ -51,21 +54,39 @@ pub static SKETCH_FUNCTIONS: [SketchFunction; 4] = [
     of_sets(&["theta_union"], 2..=100, |images, _| {
         let mut union = ThetaUnionBuilder::default().lg_k(MAX_PRECISION as u8).build()?;
         images.iter().try_for_each(|image| anyhow::Ok(union.update(&read(image)?)?))?;
-        Ok(ScalarValue::Binary(Some(union.serialize(true))))
+        outcome(images, Some(union.serialize(true)))
     }),
     of_sets(&["theta_intersection", "theta_intersect"], 2..=100, |images, _| {
         let mut intersection = ThetaIntersection::new();
         images.iter().try_for_each(|image| anyhow::Ok(intersection.update(&read(image)?)?))?;
-        Ok(ScalarValue::Binary(intersection.to_sketch(true).map(|sketch| sketch.serialize())))
+        outcome(images, intersection.to_sketch(true).map(|sketch| sketch.serialize()))
     }),
     of_sets(&["theta_difference", "theta_a_not_b"], 2..=2, |images, _| {
         let difference = ThetaANotB::new().compute(&read(images[0])?, &read(images[1])?, true)?;
-        Ok(ScalarValue::Binary(Some(difference.serialize())))
+        outcome(images, Some(difference.serialize()))
     }),
 ];
 
 fn read(image: &[u8]) -> Result<CompactThetaSketch> {
     CompactThetaSketch::deserialize(image).ok().context("its arguments must be theta sketches, as theta_sketch gives")
+}
+
+/// Says what type its values had, in two bytes that the third version does not use. Others' images have zeros there.
+fn labelled(mut image: Vec<u8>, label: u16) -> Vec<u8> {
+    image[3..5].copy_from_slice(&label.to_le_bytes());
+    image
+}
+
+/// Of an operation on `images`, which have been read. Values of different types have nothing in common.
+fn outcome(images: &[&[u8]], image: Option<Vec<u8>>) -> Result<ScalarValue> {
+    let labels = images.iter().filter(|image| image[1] == 3).map(|image| u16::from_le_bytes([image[3], image[4]]));
+    let mut labels = labels.filter(|label| *label != 0);
+    let label = labels.next().unwrap_or(0);
+    ensure!(
+        labels.all(|other| other == label),
+        "the sketches are of values of different types; cast one to the other's"
+    );
+    Ok(ScalarValue::Binary(image.map(|image| labelled(image, label))))
 }
 
 /// DataSketches' compact and ordered form, in its third version.

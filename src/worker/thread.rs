@@ -23,6 +23,8 @@ struct Held {
     slot: Arc<Slot>,
     end: i64,
     memory_bytes: usize,
+    /// How much that is expected to grow with each of the next records.
+    bytes_per_record: usize,
     is_followed: bool,
     is_finished: bool,
 }
@@ -84,26 +86,43 @@ impl<'a> FoldThread<'a> {
         if is_followed {
             reader.follow(feed, &task.topic, task.partition, task.next_offset())?;
         }
+        let bytes_per_record = task.most_bytes_per_record();
         drop(task);
-        self.held.insert(feed, Held { slot, end, memory_bytes, is_followed, is_finished: !is_followed });
+        self.held
+            .insert(feed, Held { slot, end, memory_bytes, bytes_per_record, is_followed, is_finished: !is_followed });
         self.next_feed += 1;
         Ok(())
     }
 
+    /// A batch may touch as many cells as it has records, so where cells can be large it is folded in parts.
     fn deliver(&mut self, feed: Feed, delivery: Delivery) -> Result<()> {
+        let Delivery::Records(records) = delivery else { return self.deliver_below(feed, delivery, i64::MAX) };
+        let (allowed_bytes, mut done) = (self.budget() / 4, 0);
+        while let Some(held) = self.held.get_mut(&feed).filter(|_| done < records.len()) {
+            done += (allowed_bytes / held.bytes_per_record.max(1)).clamp(1, records.len() - done);
+            self.deliver_below(feed, delivery, if done < records.len() { records.offset(done) } else { i64::MAX })?;
+        }
+        Ok(())
+    }
+
+    fn deliver_below(&mut self, feed: Feed, delivery: Delivery, end: i64) -> Result<()> {
         let (Some(held), drive) = (self.held.get_mut(&feed), self.drive) else { return Ok(()) };
         let (turn, mut task) = (held.slot.turn.lock(), held.slot.lock());
         match delivery {
             _ if held.is_finished || task.stalled.is_some() || !held.slot.is_active() => {}
             Delivery::Records(records) => {
-                let applied = task.apply(records, held.end, time::now(), &drive.tasks.store, |source, tally| {
+                let (end, next) = (end.min(held.end), task.next_offset());
+                let applied = task.apply(records, end, time::now(), &drive.tasks.store, |source, tally| {
                     self.tally += tally;
                     if !drive.is_replay {
                         drive.engine.metrics.count(&source.name, tally);
                     }
                 });
                 // Half a batch must never be committed.
-                applied.inspect_err(|_| held.slot.close())?
+                applied.inspect_err(|_| held.slot.close())?;
+                let count = records.count_below(end).saturating_sub(records.count_below(next));
+                let grown = task.memory_bytes().saturating_sub(held.memory_bytes) / count.max(1);
+                held.bytes_per_record = grown.max(held.bytes_per_record / 2).min(task.most_bytes_per_record());
             }
             Delivery::End(offset) => task.reach(offset.min(held.end)),
             Delivery::OutOfRange => {
@@ -117,8 +136,12 @@ impl<'a> FoldThread<'a> {
         self.keep_to_budget()
     }
 
+    fn budget(&self) -> usize {
+        self.drive.share(self.drive.engine.settings.budget.cells())
+    }
+
     fn keep_to_budget(&mut self) -> Result<()> {
-        let budget = self.drive.share(self.drive.engine.settings.budget.cells());
+        let budget = self.budget();
         for _ in 0..self.held.len() {
             let sizes = self.held.iter().map(|(feed, held)| (held.memory_bytes, *feed));
             let (largest, feed) = sizes.clone().max().unwrap_or_default();
@@ -136,7 +159,10 @@ impl<'a> FoldThread<'a> {
             (feeds.iter().map(|feed| self.held[feed].slot.clone()).collect(), Instant::now());
         let bytes = self.drive.tasks.commit(&slots, trigger != Trigger::Timer)?;
         for feed in feeds {
-            self.held.entry(*feed).and_modify(|held| held.memory_bytes = held.slot.lock().memory_bytes());
+            self.held.entry(*feed).and_modify(|held| {
+                let task = held.slot.lock();
+                (held.memory_bytes, held.bytes_per_record) = (task.memory_bytes(), task.most_bytes_per_record());
+            });
         }
         self.drive.engine.metrics.checkpointed(trigger, bytes, started.elapsed());
         Ok(())

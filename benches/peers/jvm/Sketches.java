@@ -37,7 +37,7 @@ public class Sketches {
     switch (name) {
       case "hll" -> time(name, () -> new HllSketch(12, TgtHllType.HLL_8), (own, row) -> own.update(ids[row]));
       case "theta" -> time(name, () -> UpdateSketch.builder().build(), (own, row) -> own.update(ids[row]));
-      case "bloom" -> time(name, () -> BloomFilterBuilder.createBySize(96_000, 7), (own, row) -> own.update(ids[row]));
+      case "bloom" -> time(name, () -> BloomFilterBuilder.createBySize(1 << 17, 7), (own, row) -> own.update(ids[row]));
       case "kll" -> time(name, KllDoublesSketch::newHeapInstance, (own, row) -> own.update(skewed[row]));
       case "items" -> time(name, () -> new ItemsSketch<String>(512), (own, row) -> own.update(products[row]));
       default -> throw new IllegalArgumentException(name);

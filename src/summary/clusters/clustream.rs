@@ -1,7 +1,7 @@
 //! CluStream: a point joins the nearest micro-cluster if it lies within that one's boundary, and else begins its own.
 //! When there are too many, those that cost least to join are joined.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::micro::{Micro, MicroClusters, distance};
@@ -15,19 +15,12 @@ const SPREAD_GROWTH: f64 = 1.25;
 pub const FUNCTIONS: &[Function] = &[
     Function::new(&["approx_kmeans", "clustream"], &["point", "k", "micro_clusters"], |call| {
         let k = call.whole("k", kmeans::KS)?;
-        let method = CluStream::of(call, (5 * k).max(50))?;
-        request(call, method, false, move |method, state| {
-            ensure!(
-                2 * k <= method.most,
-                "{k} clusters need at least {} micro_clusters, and there are {}",
-                2 * k,
-                method.most
-            );
-            Ok(kmeans::clusters(&state.micros, k))
-        })
+        let method = CluStream::of(call, k)?;
+        let request = request(call, method, false, move |_, state| Ok(kmeans::clusters(&state.micros, k)))?;
+        Ok(if k > kmeans::FEW { request.at_least_as_precise() } else { request })
     }),
     Function::new(&["approx_micro_clusters"], &["point", "micro_clusters"], |call| {
-        let method = CluStream::of(call, 50)?;
+        let method = CluStream::of(call, 1)?;
         request(call, method, false, |_, state| Ok(listed(&state.micros)))
     }),
 ];
@@ -44,8 +37,8 @@ struct State {
 }
 
 impl CluStream {
-    fn of(call: &mut Call, default: usize) -> Result<CluStream> {
-        Ok(CluStream { most: call.precision("micro_clusters", default, 8..=1000)? })
+    fn of(call: &mut Call, k: usize) -> Result<CluStream> {
+        Ok(CluStream { most: call.precision("micro_clusters", (5 * k).max(50), 2 * k.max(kmeans::FEW)..=1000)? })
     }
 
     /// Ward's method. It joins many at once, since finding each one's best partner is most of the work.

@@ -2,7 +2,7 @@
 //!
 //! Each leaf is kept as the micro-cluster of its points, which says more than one of them would.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fastrand::Rng;
 
 use super::micro::{Micro, MicroClusters, distance, drawn};
@@ -12,19 +12,12 @@ use crate::summary::{Call, Function};
 pub const FUNCTIONS: &[Function] = &[
     Function::new(&["approx_coreset_kmeans", "streamkm"], &["point", "k", "size"], |call| {
         let k = call.whole("k", kmeans::KS)?;
-        let method = Coreset::of(call, (10 * k).max(100))?;
-        request(call, method, false, move |method, levels| {
-            ensure!(
-                2 * k <= method.size,
-                "{k} clusters need a coreset's size to be at least {}, and it is {}",
-                2 * k,
-                method.size
-            );
-            Ok(kmeans::clusters(&all_of(levels), k))
-        })
+        let method = Coreset::of(call, k)?;
+        let request = request(call, method, false, move |_, levels| Ok(kmeans::clusters(&all_of(levels), k)))?;
+        Ok(if k > kmeans::FEW { request.at_least_as_precise() } else { request })
     }),
     Function::new(&["approx_coreset"], &["point", "size"], |call| {
-        let method = Coreset::of(call, 100)?;
+        let method = Coreset::of(call, 1)?;
         request(call, method, false, |method, levels| Ok(listed(&method.reduce(&all_of(levels)))))
     }),
 ];
@@ -41,8 +34,8 @@ struct Coreset {
 type Leaf = Vec<(usize, f64)>;
 
 impl Coreset {
-    fn of(call: &mut Call, default: usize) -> Result<Coreset> {
-        Ok(Coreset { size: call.precision("size", default, 8..=2000)? })
+    fn of(call: &mut Call, k: usize) -> Result<Coreset> {
+        Ok(Coreset { size: call.precision("size", (10 * k).max(100), 2 * k.max(kmeans::FEW)..=2000)? })
     }
 
     /// As in k-means++, each new representative is drawn by its cost, but it takes points only from its own leaf.

@@ -35,27 +35,28 @@ struct DenStream {
 struct State {
     /// The oldest first.
     micros: MicroClusters,
-    /// The points of those that have been let go, and the most that any of them had.
+    /// The points of those that have been let go, and the most that one place can have lost, a little each time.
     lost: u64,
-    heaviest_lost: u64,
+    most_lost: u64,
 }
 
 impl DenStream {
     /// Of equally light ones the newer stay, since they have had less time to grow.
     #[cold]
-    fn make_room(&self, State { micros, lost, heaviest_lost }: &mut State) {
+    fn make_room(&self, State { micros, lost, most_lost }: &mut State) {
         let mut order = Vec::from_iter(micros.iter().map(|micro| micro.count).zip(0usize..));
         let (gone, &mut lightest_kept, _) = order.select_nth_unstable(self.most / 4);
-        gone.iter().for_each(|(count, _)| (*lost, *heaviest_lost) = (*lost + count, *count.max(heaviest_lost)));
+        *lost += gone.iter().map(|(count, _)| count).sum::<u64>();
+        *most_lost += gone.iter().map(|(count, _)| count).max().unwrap_or(&0);
         *micros =
             micros.iter().zip(0..).filter(|(own, at)| (own.count, *at) >= lightest_kept).map(|own| own.0).collect();
     }
 
     /// Every micro-cluster, and then the points that were let go. Clusters are numbered from the heaviest.
-    fn dbscan(&self, State { micros, lost, heaviest_lost }: &State, min_points: u64) -> Result<Vec<Cluster>> {
+    fn dbscan(&self, State { micros, lost, most_lost }: &State, min_points: u64) -> Result<Vec<Cluster>> {
         ensure!(
-            *heaviest_lost < min_points,
-            "{} micro_clusters were too few for this radius: one with {heaviest_lost} points was let go. Ask for more min_points, or keep more micro_clusters or a larger radius",
+            *most_lost < min_points,
+            "{} micro_clusters were too few for this radius: up to {most_lost} points in one place were let go. Ask for more min_points than that, or keep more micro_clusters or a larger radius",
             self.most
         );
         let gap = |a: usize, b: usize| distance(micros.get(a).centre, micros.get(b).centre).sqrt();
@@ -116,7 +117,7 @@ impl Method for DenStream {
     }
 
     fn merge(&self, state: &mut State, other: State) {
-        (state.lost, state.heaviest_lost) = (state.lost + other.lost, state.heaviest_lost.max(other.heaviest_lost));
+        (state.lost, state.most_lost) = (state.lost + other.lost, state.most_lost + other.most_lost);
         other.micros.iter().for_each(|micro| self.add(state, micro));
     }
 

@@ -8,6 +8,8 @@ use super::micro::{MicroClusters, distance, drawn};
 use super::{Cluster, listed};
 
 pub const KS: RangeInclusive<usize> = 1..=100;
+/// So many can be found in a summary of any size.
+pub const FEW: usize = 10;
 const RUNS: usize = 8;
 const CANDIDATES: usize = 4;
 const MAX_ROUNDS: usize = 30;

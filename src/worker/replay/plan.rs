@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::Replay;
 use crate::pipeline::{Pipeline, Summary};
@@ -144,6 +144,10 @@ impl<'a> Plan<'a> {
                         Action::Rebuild(build)
                     };
                 }
+                Action::Build(_) if order.verify => bail!(
+                    "{} has changed since it was built, so it cannot be verified; rebuild it with `rekap replay`",
+                    summary.name
+                ),
                 Action::Build(_) => ensure!(
                     is_named || order.only.is_empty(),
                     "the file also changes {}, which --only leaves out",
