@@ -100,10 +100,12 @@ impl Summary for Distinct {
     }
 
     fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<Coupon>> {
-        Ok(values::bytes(&arguments[0])?
-            .into_iter()
-            .map(|value| Coupon::from_value(raw_bytes::from_slice(value)))
-            .collect())
+        // The library hashes eight bytes alike either way, but faster as a word.
+        let coupon = |value: &[u8]| match value.try_into() {
+            Ok(word) => Coupon::from_value(u64::from_ne_bytes(word)),
+            Err(_) => Coupon::from_value(raw_bytes::from_slice(value)),
+        };
+        Ok(values::bytes(&arguments[0])?.into_iter().map(coupon).collect())
     }
 
     #[inline]

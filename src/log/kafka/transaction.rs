@@ -17,7 +17,13 @@ pub struct Transactor(Appender);
 impl Transactor {
     /// Ends the open transaction of any other producer with this `id`, and shuts that producer out.
     pub fn new(log: &KafkaLog, id: &str) -> Result<Transactor> {
-        let defaults = [("linger.ms", "2"), ("queue.buffering.max.kbytes", "8192"), ("retry.backoff.ms", "10")];
+        // The changelog compresses its own records.
+        let defaults = [
+            ("compression.type", "none"),
+            ("linger.ms", "2"),
+            ("queue.buffering.max.kbytes", "8192"),
+            ("retry.backoff.ms", "10"),
+        ];
         let fixed = [("acks", "all"), ("enable.idempotence", "true"), ("transactional.id", id)];
         let appender = Appender::new(log, &defaults, &fixed)?;
         // Knowing a broker beforehand spares half a second of waiting to ask for the coordinator again.

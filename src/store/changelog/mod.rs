@@ -10,6 +10,7 @@
 //! far compaction has come. Tombstones only free space: horizons and the catalog say what is gone, so a
 //! store may miss them.
 
+mod packing;
 mod read;
 mod write;
 
@@ -23,6 +24,8 @@ use super::keys::{self, Shelf};
 use super::{Catalog, Store};
 use crate::log::Place;
 
+/// Well below the megabyte that a Kafka message may have.
+const PIECE_BYTES: usize = 128 << 10;
 /// The key of the record that ends each checkpoint. Its value is the id of the pipeline's catalog.
 const SEAL_KEY: &[u8] = b"seal";
 

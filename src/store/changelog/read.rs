@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use rocksdb::WriteBatch;
 
-use super::{Manifest, Piece, SEAL_KEY, Stamp};
+use super::{Manifest, Piece, SEAL_KEY, Stamp, packing};
 use crate::codec;
 use crate::log::{Place, Record};
 use crate::store::keys::{self, Shelf};
@@ -90,7 +90,8 @@ impl<'a> Restorer<'a> {
         let parts = key.split_last_chunk().and_then(|(unit, number)| Some((unit, Shelf::of(unit)?, number)));
         let (unit, shelf, number) = parts.context("it holds a record that no worker wrote")?;
         let (number, manifest_key) = (u32::from_be_bytes(*number), keys::manifest(&self.place.0, unit));
-        let Some(piece) = record.value.map(codec::read::<Piece>).transpose()? else {
+        let value = record.value.map(packing::unpack).transpose()?;
+        let Some(piece) = value.as_deref().map(codec::read::<Piece>).transpose()? else {
             self.manifests.extend((number == 0).then_some((manifest_key, None)));
             return Ok(());
         };

@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 
-use super::{Manifest, Piece, SEAL_KEY};
+use super::packing::Packer;
+use super::{Manifest, PIECE_BYTES, Piece, SEAL_KEY};
 use crate::codec;
 use crate::store::{Checkpoint, Entries, Notes, Store, keys};
 
-/// Well below the megabyte that a Kafka message may have.
-const PIECE_BYTES: usize = 128 << 10;
 /// What a piece costs besides its cells, so that many tiny runs count too.
 const PIECE_OVERHEAD_BYTES: u64 = 64;
 
@@ -17,7 +16,15 @@ pub type Sink<'a> = &'a mut dyn FnMut(&[u8], Option<&[u8]>) -> Result<()>;
 /// Writes a checkpoint of one of `topic`'s partitions, which the store does not have yet, and seals it.
 /// The notes must be stored with it once the records are committed.
 pub fn write(checkpoint: &Checkpoint, topic: &str, catalog_id: &str, store: &Store, sink: Sink) -> Result<Notes> {
-    let mut writer = Writer { topic, store, sink, notes: Notes::new(), cells: Vec::new(), value: Vec::new() };
+    let mut writer = Writer {
+        topic,
+        store,
+        sink,
+        notes: Notes::new(),
+        cells: Vec::new(),
+        value: Vec::new(),
+        packer: Packer::new()?,
+    };
     let mut left_empty: Vec<_> = checkpoint.emptied.iter().map(|bucket| &bucket[..]).collect();
     for entries in &checkpoint.shelves {
         let mut first = 0;
@@ -50,6 +57,7 @@ struct Writer<'a, 's> {
     /// Of the run that is being written, what is not in a piece yet.
     cells: Vec<u8>,
     value: Vec<u8>,
+    packer: Packer,
 }
 
 struct Run<'a> {
@@ -114,7 +122,7 @@ impl Writer<'_, '_> {
         };
         self.value.clear();
         codec::write(&piece, &mut self.value);
-        (self.sink)(&piece_key(unit, manifest.pieces), Some(&self.value))?;
+        (self.sink)(&piece_key(unit, manifest.pieces), Some(&self.packer.pack(&self.value)?))?;
         manifest.count(manifest.pieces, &piece);
         self.cells.clear();
         Ok(())
