@@ -24,7 +24,7 @@ def plot(points: list[Point], path: Path) -> None:
             for data, style in STYLES.items():
                 line = sorted((point.size, point.error) for point in asked if (point.summary, point.data) == (summary, data))
                 axes.plot(*zip(*line), linestyle=style, marker=".", color=f"C{colour}")
-        axes.set(title=question, xlabel="bytes", xscale="log", yscale="log")
+        axes.set(title=question, xlabel="bytes", xscale="log", yscale="log", xlim=(15, 300_000))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     figure.suptitle("Solid: skewed data. Dashed: uniform data.")
