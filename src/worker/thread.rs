@@ -15,6 +15,8 @@ use crate::operator::Tally;
 use crate::time;
 
 const READ_WAIT: Duration = Duration::from_millis(20);
+/// What a part of a batch may add to memory however small the budget, for all threads together.
+const LEAST_PART_BYTES: usize = 32 << 20;
 
 /// A task, and the offset at which to leave it.
 pub type Assignment = (Arc<Slot>, i64);
@@ -97,7 +99,7 @@ impl<'a> FoldThread<'a> {
     /// A batch may touch as many cells as it has records, so where cells can be large it is folded in parts.
     fn deliver(&mut self, feed: Feed, delivery: Delivery) -> Result<()> {
         let Delivery::Records(records) = delivery else { return self.deliver_below(feed, delivery, i64::MAX) };
-        let (allowed_bytes, mut done) = (self.budget() / 4, 0);
+        let (allowed_bytes, mut done) = ((self.budget() / 4).max(self.drive.share(LEAST_PART_BYTES)), 0);
         while let Some(held) = self.held.get_mut(&feed).filter(|_| done < records.len()) {
             done += (allowed_bytes / held.bytes_per_record.max(1)).clamp(1, records.len() - done);
             self.deliver_below(feed, delivery, if done < records.len() { records.offset(done) } else { i64::MAX })?;
