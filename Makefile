@@ -58,4 +58,4 @@ build-tools:
 	@scripts/install build $(ROCKSDB)
 
 test-tools: build-tools
-	@scripts/install test
+	@scripts/install test $(CACHE)/jdk-25

@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Function, Merge, Question, Request, Side, SketchFunction, Summary, Takes, answers, values};
 
 /// DataSketches' default seed, and the hash by which its images name that.
-const SEED: u32 = 9001;
+const SEED: u64 = 9001;
 const SEED_HASH: u16 = 0x93cc;
 /// Hashes have 63 bits.
 const ALL: u64 = i64::MAX as u64;
@@ -73,7 +73,10 @@ fn read(image: &[u8]) -> Result<CompactThetaSketch> {
 
 /// Says what type its values had, in two bytes that the third version does not use. Others' images have zeros there.
 fn labelled(mut image: Vec<u8>, label: u16) -> Vec<u8> {
-    image[3..5].copy_from_slice(&label.to_le_bytes());
+    // Java refuses anything there in an empty one, which is a header alone.
+    if image.len() > 8 {
+        image[3..5].copy_from_slice(&label.to_le_bytes());
+    }
     image
 }
 
@@ -174,7 +177,7 @@ impl Summary for Theta {
 
     fn inputs(&self, arguments: &[ArrayRef]) -> Result<Vec<u64>> {
         // DataSketches has no place for a hash of 0.
-        let hash = |value| (mur3::murmurhash3_x64_128(value, SEED).0 >> 1).max(1);
+        let hash = |value| (super::murmur::hashes(value, [SEED])[0] >> 1).max(1);
         Ok(values::bytes(&arguments[0])?.into_iter().map(hash).collect())
     }
 

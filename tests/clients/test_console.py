@@ -2,15 +2,16 @@
 
 import json
 import shutil
-import subprocess
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.remote.webelement import WebElement
-from shop import ENDLESS, MARKUP, REKAP, TOKEN, Shop, eventually
+from shop import ENDLESS, MARKUP, TOKEN, Shop, eventually
 
 
 class Page:
@@ -24,9 +25,12 @@ class Page:
     def all(self, selector: str) -> list[WebElement]:
         return self.browser.find_elements("css selector", selector)
 
+    def text(self, selector: str) -> str:
+        read = "const found = document.querySelector(arguments[0]); return found?.checkVisibility() ? found.innerText : ''"
+        return str(self.browser.execute_script(read, selector))
+
     def shows(self, selector: str, text: str) -> None:
-        read = "const found = document.querySelector(arguments[0]); return found.checkVisibility() ? found.innerText : ''"
-        eventually(lambda: text in self.browser.execute_script(read, selector))
+        eventually(lambda: text in self.text(selector))
 
     def ask(self, sql: str) -> None:
         self.all("#sql")[0].clear()
@@ -81,8 +85,13 @@ def test_it_follows_a_replay_and_notices_a_worker_gone(tmp_path: Path, page: Pag
         page.browser.get(shop.url)
         page.shows("#replay", "None is running")
         shop.call("produce", "sales", stdin="\n".join(sales).encode())
-        with subprocess.Popen([REKAP, "replay"], cwd=tmp_path, env=shop.environment, stderr=subprocess.DEVNULL) as replay:
-            page.shows("#replay", " of ")
-            assert page.all("progress")
-            replay.terminate()
+        # One replay may begin and end between two of the page's looks.
+        with ThreadPoolExecutor() as background:
+            replay, deadline = background.submit(shop.call, "replay"), time.monotonic() + 120
+            while " of " not in page.text("#replay:has(progress)"):
+                assert time.monotonic() < deadline
+                if replay.done():
+                    assert replay.result().returncode in (0, 3)
+                    replay = background.submit(shop.call, "replay")
+                time.sleep(0.02)
     page.shows("#health", "does not answer")

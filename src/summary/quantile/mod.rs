@@ -1,5 +1,6 @@
 //! `approx_quantile`: the values themselves while they are few, then Apache DataSketches' DDSketch.
 
+mod digest;
 mod shapes;
 
 use std::ops::RangeInclusive;
@@ -7,10 +8,9 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use datafusion::arrow::array::ArrayRef;
 use datasketches::ddsketch::{DdSketch, DdSketchBuilder, StoreKind};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use self::shapes::{Bucket, Shape};
-use super::image::Image;
 use super::{Call, Function, Kind, Merge, Question, Request, Side, Summary, Takes, answers, values};
 
 const MAX_LISTED: usize = 128;
@@ -37,6 +37,11 @@ pub const FUNCTIONS: &[Function] = &[
             let share =
                 |cell: &Distribution| shapes::rank(&cell.atoms(own.error), limit, side) as f64 / cell.count() as f64;
             Ok(answers::floats(cells.iter().map(|cell| (cell.count() > 0).then(|| share(cell)))))
+        }))
+    }),
+    Function::new(&["tdigest_sketch"], &["value", "error"], |call| {
+        Ok(Request::new(Quantiles::of(call)?, |own, cells, _| {
+            answers::images(cells.iter().map(|cell| digest::image(&cell.atoms(own.error))))
         }))
     }),
     Function::new(&["approx_histogram", "approx_equi_depth_histogram"], HISTOGRAM, |call| {
@@ -81,7 +86,22 @@ fn reach(sketch: &DdSketch, value: f64, error: f64) -> Option<(f64, f64)> {
 #[derive(Serialize, Deserialize)]
 enum Distribution {
     Listed(Vec<f64>),
-    Sketched(Box<Image<DdSketch>>),
+    Sketched(Box<Image>),
+}
+
+/// It is saved in the library's own format.
+struct Image(DdSketch);
+
+impl Serialize for Image {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0.serialize())
+    }
+}
+
+impl<'de> Deserialize<'de> for Image {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Image, D::Error> {
+        DdSketch::deserialize(<&[u8]>::deserialize(deserializer)?).map(Image).map_err(de::Error::custom)
+    }
 }
 
 impl Default for Distribution {
