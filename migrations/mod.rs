@@ -6,6 +6,8 @@
 mod create;
 #[path = "0002_origins_and_floors.rs"]
 mod origins_and_floors;
+#[path = "0003_stages.rs"]
+mod stages;
 
 use std::fs;
 
@@ -16,7 +18,7 @@ use super::{Directory, backup};
 
 pub type Step = fn(&DB) -> Result<()>;
 
-pub const STEPS: [Step; 2] = [create::apply, origins_and_floors::apply];
+pub const STEPS: [Step; 3] = [create::apply, origins_and_floors::apply, stages::apply];
 
 /// Before each step on existing state, a copy is left in the data directory, which `rekap restore` takes.
 pub(super) fn run(db: &DB, directory: &Directory, steps: &[Step]) -> Result<()> {

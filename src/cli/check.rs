@@ -41,6 +41,8 @@ impl Check {
             lines.extend(
                 pipeline.summaries.iter().map(|summary| format!("{}: new; built by the first run", summary.name)),
             );
+            lines
+                .extend(pipeline.streams.iter().map(|stream| format!("{}: new; writes {}", stream.name, stream.topic)));
         }
         lines.extend(pipeline.summaries.iter().map(|summary| projected_size(summary)));
         print_lines(&lines)

@@ -26,12 +26,18 @@ pub struct Consume {
     /// Put each record's key and a tab before its value
     #[arg(long)]
     keys: bool,
+    /// Put each record's headers, as name=value,… and a tab first
+    #[arg(long)]
+    headers: bool,
 }
 
 impl Consume {
     pub fn run(self, site: &Site) -> Result<Exit> {
         let (log, is_terminal) = (site.log()?, std::io::stdout().is_terminal());
         let (mut reader, mut text) = (log.reader(BUFFER_BYTES)?, Vec::new());
+        if self.headers {
+            reader.keep_headers();
+        }
         // For each partition, the offset to stop at, until it has been reached.
         let (mut ends, mut last_news) = (Vec::<Option<i64>>::new(), None::<Instant>);
         while ends.is_empty() || ends.iter().any(Option::is_some) {
@@ -55,7 +61,10 @@ impl Consume {
                     Delivery::End(offset) => offset,
                     Delivery::Records(records) => {
                         text.clear();
-                        for record in records.iter().take(records.count_below(end)) {
+                        for (at, record) in records.iter().take(records.count_below(end)).enumerate() {
+                            if self.headers {
+                                write_part(Some(records.headers(at)), b'\t', is_terminal, &mut text);
+                            }
                             if self.keys {
                                 write_part(record.key, b'\t', is_terminal, &mut text);
                             }

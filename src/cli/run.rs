@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use indicatif::HumanCount;
 
 use super::listen::{Bound, Listen};
 use super::open::Role;
@@ -13,6 +14,7 @@ use super::progress::{self, Progress};
 use super::site::{Resources, Site};
 use super::{Exit, pipeline_file, process};
 use crate::operator::Tally;
+use crate::operator::stream::Counts;
 use crate::serve;
 use crate::worker::{Engine, Identity, Report, Settings, Start};
 
@@ -128,9 +130,20 @@ impl Run {
 pub fn until(engine: &Engine, ends: &crate::worker::Ends) -> Result<Tally> {
     engine.await_partitions(&process::is_stopping)?;
     let (mut progress, (_, total)) = (Progress::new("reading"), engine.tasks().progress(ends, false));
-    engine.run(Some(ends), &process::is_stopping, &mut |tasks| {
+    let before = engine.stream_counts();
+    let mut tally = engine.run(Some(ends), &process::is_stopping, &mut |tasks| {
         progress.report(Report::Progress { done: total.saturating_sub(tasks.progress(ends, false).1), total });
-    })
+    })?;
+    drop(progress);
+    for (name, now) in engine.stream_counts() {
+        let since = |count: fn(&Counts) -> u64| count(&now).saturating_sub(before.get(&name).map_or(0, count));
+        let late = since(|own| own.late_events + own.late_versions);
+        let remark = if late > 0 { format!("; {} came too late", HumanCount(late)) } else { String::new() };
+        tracing::info!("{name} wrote {} records{remark}", HumanCount(since(|own| own.records)));
+        (tally.rejected, tally.applied) = (tally.rejected + late, tally.applied.saturating_sub(late));
+        tally.bad_values += since(|own| own.failures);
+    }
+    Ok(tally)
 }
 
 fn advise_on_denial(error: anyhow::Error) -> anyhow::Error {

@@ -13,7 +13,9 @@ use indicatif::{HumanCount, HumanDuration};
 use super::site::Site;
 use super::{Exit, print};
 use crate::format::output::{self, printable};
+use crate::operator::stream::Counts;
 use crate::query::{PartitionStatus, SummaryStatus};
+use crate::time::{self, Micros, Zone};
 use crate::worker::{Overview, RecentReject, WorkerStatus};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -141,6 +143,19 @@ fn write_text(overview: Overview, text: &mut Vec<u8>) -> Result<()> {
         status.summaries.iter().map(summary),
         text,
     )?;
+    let stream = |(name, (counts, watermark)): (&str, (Counts, Option<Micros>))| {
+        let [records, events, versions] =
+            [counts.records, counts.late_events, counts.late_versions].map(|count| count.to_string());
+        [
+            name.to_owned(),
+            watermark.map(|time| time::display(time, Zone::UTC)).unwrap_or_default(),
+            records,
+            events,
+            versions,
+        ]
+    };
+    let names = ["stream", "watermark", "written", "late events", "late versions"];
+    write_table("Streams", names, status.stream_totals().into_iter().map(stream), text)?;
     let reject = |RecentReject { topic, partition, reject }: &RecentReject| {
         let field = reject.field.clone().unwrap_or_else(|| "(record)".to_owned());
         [format!("{topic}/{partition}"), reject.offset.to_string(), field, reject.reason.chars().take(70).collect()]

@@ -17,6 +17,8 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+use crate::packed::Packed;
+
 /// Of an approximate column, at 95%.
 pub struct Bounds {
     pub column: usize,
@@ -85,6 +87,28 @@ pub fn json_arrays(columns: &[ArrayRef], rows: usize, out: &mut Vec<u8>) -> Resu
     }
     out.push(b']');
     Ok(())
+}
+
+/// A JSON object for each row.
+pub fn json_objects<'a>(columns: impl Iterator<Item = (&'a String, &'a ArrayRef)>, rows: usize) -> Result<Packed> {
+    let (columns, options, mut objects): (Vec<_>, _, _) = (columns.collect(), json_options(), Packed::default());
+    let fields: Vec<_> = columns.iter().map(|(_, column)| field_of(column)).collect();
+    let mut members = Vec::new();
+    for ((name, column), field) in columns.into_iter().zip(&fields) {
+        let label = format!("{}{}:", if members.is_empty() { "" } else { "," }, serde_json::to_string(name)?);
+        members.push((label, make_encoder(field, column, &options)?));
+    }
+    for row in 0..rows {
+        objects.push_with(|out| {
+            out.push(b'{');
+            for (label, encoder) in &mut members {
+                out.extend_from_slice(label.as_bytes());
+                if encoder.is_null(row) { out.extend(b"null") } else { encoder.encode(row, out) }
+            }
+            out.push(b'}');
+        });
+    }
+    Ok(objects)
 }
 
 pub fn parquet(rows: &RecordBatch, out: impl Write + Send) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod embedded;
 mod kafka;
+mod outbox;
 mod records;
 
 use std::ops::Range;
@@ -12,7 +13,8 @@ pub use embedded::EmbeddedLog;
 pub use kafka::{
     Appender, Commits, Group, KafkaLog, Rebalance, Transactor, is_denial, is_unknown_member, partition_for_key,
 };
-pub use records::{Record, Records};
+pub use outbox::{Outbox, Outgoing, Position};
+pub use records::{Record, Records, write_headers};
 use serde::{Deserialize, Serialize};
 
 /// The largest key and value that Rekap appends. Kafka's own limit is usually lower.
@@ -30,11 +32,33 @@ pub struct Topic {
     pub partitions: Vec<Range<i64>>,
 }
 
+impl Topic {
+    pub fn starts(&self) -> Vec<i64> {
+        self.partitions.iter().map(|offsets| offsets.start).collect()
+    }
+
+    pub fn ends(&self) -> Vec<i64> {
+        self.partitions.iter().map(|offsets| offsets.end).collect()
+    }
+}
+
+pub type Header<'a> = (&'a str, &'a [u8]);
+
 pub trait Log: Send + Sync {
     /// For messages: "Kafka at …".
     fn name(&self) -> String;
 
     fn describe(&self, topic: &str) -> Result<Option<Topic>>;
+
+    /// With what a writer that crashed has left, which would otherwise appear with the next append.
+    fn describe_settled(&self, topic: &str) -> Result<Option<Topic>> {
+        self.describe(topic)
+    }
+
+    /// Whether other workers can reach it, so that only a transaction can keep them from writing the same.
+    fn is_shared(&self) -> bool {
+        false
+    }
 
     fn existing(&self, topic: &str) -> Result<Topic> {
         self.describe(topic)?.with_context(|| {
@@ -44,6 +68,8 @@ pub trait Log: Send + Sync {
 
     /// Creates the topic, unless it exists.
     fn create(&self, topic: &str, partitions: i32) -> Result<()>;
+
+    fn delete(&self, topic: &str) -> Result<()>;
 
     fn writer(&self, topic: &str) -> Result<Box<dyn Writer>>;
 
@@ -58,7 +84,17 @@ pub trait Log: Send + Sync {
 
 pub trait Writer: Send {
     /// A `value` of `None` is a tombstone.
-    fn append(&mut self, partition: i32, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<()>;
+    fn append(&mut self, partition: i32, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<()> {
+        self.append_with(partition, key, value, &[])
+    }
+
+    fn append_with(
+        &mut self,
+        partition: i32,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: &[Header],
+    ) -> Result<()>;
 
     /// Returns once everything appended is durable.
     fn flush(&mut self) -> Result<()>;
@@ -72,6 +108,9 @@ pub trait Reader: Send {
     fn follow(&mut self, feed: Feed, topic: &str, partition: i32, offset: i64) -> Result<()>;
 
     fn stop(&mut self, feed: Feed);
+
+    /// From now on, records come with their [headers](Records::headers).
+    fn keep_headers(&mut self) {}
 
     /// Delivers what has arrived, in order for each feed, waiting up to `wait` if nothing has.
     fn read(&mut self, wait: Duration, deliver: &mut dyn FnMut(Feed, Delivery) -> Result<()>) -> Result<()>;

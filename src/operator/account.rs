@@ -18,7 +18,7 @@ const REJECT_MEMORY_BYTES: usize = 512;
 /// Every record that is read has exactly one outcome.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
-    /// Folded into at least one cell.
+    /// Folded into at least one cell, or given to a stream.
     pub applied: u64,
     /// Passed no summary's filter.
     pub filtered: u64,

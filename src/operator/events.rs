@@ -41,6 +41,10 @@ impl NamedExpr {
         Ok(NamedExpr { name: sql::display(expr), expr: RowExpr::new(expr, &source.schema)? })
     }
 
+    pub fn named(self, name: String) -> NamedExpr {
+        NamedExpr { name, ..self }
+    }
+
     pub fn evaluate(&self, rows: &RecordBatch, wanted: &BooleanBuffer, flaws: &mut Vec<Flaw>) -> Result<ArrayRef> {
         let mut failures = Vec::new();
         let values = self.expr.evaluate_each(rows, wanted, &mut failures)?;
@@ -57,7 +61,8 @@ impl NamedExpr {
 
 pub struct EventReader {
     source: Arc<Source>,
-    partition: i32,
+    /// One for all records, or one for each.
+    partitions: Vec<i32>,
     decoder: JsonDecoder,
     computed: Vec<NamedExpr>,
     /// The others are left NULL: a key that is not text must not be reported where nothing reads it.
@@ -75,16 +80,21 @@ impl EventReader {
         let expressions = expressions.chain(source.computed.iter().map(|(_, expr)| expr));
         let mut used: HashSet<_> = expressions.flat_map(Expr::column_refs).map(|column| column.name.as_str()).collect();
         used.insert(&source.event_time);
-        let compile =
-            |(name, expr): &(String, Expr)| Ok(NamedExpr { name: name.clone(), ..NamedExpr::new(expr, source)? });
+        let compile = |(name, expr): &(String, Expr)| Ok(NamedExpr::new(expr, source)?.named(name.clone()));
         Ok(EventReader {
             source: source.clone(),
-            partition,
+            partitions: vec![partition],
             decoder: JsonDecoder::new(&source.fields, &source.spelling)?,
             computed: source.computed.iter().map(compile).collect::<Result<_>>()?,
             used_metadata: Metadata::ALL.into_iter().filter(|metadata| used.contains(metadata.name())).collect(),
             time_column: source.schema.index_of(&source.event_time)?,
         })
+    }
+
+    /// For records that each have their own partition.
+    pub fn read_mixed(&mut self, records: &Records, partitions: Vec<i32>) -> Result<Events> {
+        self.partitions = partitions;
+        self.read(records, 0..records.len())
     }
 
     pub fn read(&mut self, records: &Records, span: Range<usize>) -> Result<Events> {
@@ -155,7 +165,9 @@ impl EventReader {
         flaws: &mut Vec<Flaw>,
     ) -> ArrayRef {
         match metadata {
-            Metadata::Partition => Arc::new(Int32Array::from_value(self.partition, span.len())),
+            Metadata::Partition => {
+                Arc::new(Int32Array::from_iter_values(self.partitions.iter().copied().cycle().take(span.len())))
+            }
             Metadata::Offset => Arc::new(Int64Array::from_iter_values(span.map(|index| records.offset(index)))),
             Metadata::Timestamp => {
                 let times = span.map(|index| records.get(index).timestamp_ms?.checked_mul(1000));

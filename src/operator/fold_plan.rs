@@ -46,7 +46,7 @@ pub struct Grouped {
 }
 
 /// One after another, so that a condition may guard the next.
-fn narrow(
+pub(super) fn narrow(
     rows: &RecordBatch,
     mut wanted: BooleanBuffer,
     filters: &[NamedExpr],

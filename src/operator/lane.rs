@@ -7,6 +7,7 @@ use anyhow::Result;
 use datafusion::arrow::buffer::BooleanBuffer;
 
 use super::events::{EventReader, Events};
+use super::stream::{Stage, StagePlan};
 use super::{Fold, FoldPlan, Ledger, Tally};
 use crate::log::Records;
 use crate::pipeline::Source;
@@ -17,11 +18,13 @@ use crate::time::Micros;
 pub struct LanePlan {
     pub source: Arc<Source>,
     pub folds: Vec<Arc<FoldPlan>>,
+    pub stages: Vec<Arc<StagePlan>>,
 }
 
 pub struct Lane {
     pub source: Arc<Source>,
     pub folds: Vec<Fold>,
+    pub stages: Vec<Stage>,
     reader: EventReader,
 }
 
@@ -35,28 +38,42 @@ impl Lane {
         store: &Store,
     ) -> Result<Lane> {
         let open = |fold: &Arc<FoldPlan>| Fold::open(fold, partition, first_offset(fold.build), ledger, store);
-        let reader =
-            EventReader::new(&plan.source, partition, plan.folds.iter().flat_map(|fold| fold.summary.expressions()))?;
-        Ok(Lane { source: plan.source.clone(), folds: plan.folds.iter().map(open).collect::<Result<_>>()?, reader })
+        let of_streams = plan.stages.iter().flat_map(|stage| &stage.stream).flat_map(|stream| &stream.used);
+        let used = plan.folds.iter().flat_map(|fold| fold.summary.expressions()).chain(of_streams);
+        Ok(Lane {
+            source: plan.source.clone(),
+            folds: plan.folds.iter().map(open).collect::<Result<_>>()?,
+            stages: plan.stages.iter().map(|stage| Stage::open(stage, partition, store)).collect::<Result<_>>()?,
+            reader: EventReader::new(&plan.source, partition, used)?,
+        })
     }
 
     /// Folds those of the first `count` records that each build has not seen. Returns what became of
     /// them, if the lane has a current index to account for them.
     pub fn apply(&mut self, records: &Records, count: usize, now: Micros, store: &Store) -> Result<Option<Tally>> {
-        let first_unseen = |fold: &Fold| records.count_below(fold.progress().next_offset).min(count);
-        let span = self.folds.iter().map(first_unseen).min().unwrap_or(count)..count;
+        let first_unseen = |offset: i64| records.count_below(offset).min(count);
+        let offsets = self.folds.iter().map(|fold| fold.progress().next_offset);
+        let span =
+            offsets.clone().chain(self.stages.iter().map(Stage::next_offset)).map(first_unseen).min().unwrap_or(count)
+                ..count;
         if span.is_empty() {
             return Ok(None);
         }
-        let first_rows: Vec<_> = self.folds.iter().map(|fold| first_unseen(fold) - span.start).collect();
+        let first_rows: Vec<_> = offsets.map(|offset| first_unseen(offset) - span.start).collect();
         let mut events = self.reader.read(records, span.clone())?;
         let (times, shared_flaws) = (time_span(&events), events.flaws.len());
-        let (mut passed_filter, mut applied) =
-            (BooleanBuffer::new_unset(span.len()), BooleanBuffer::new_unset(span.len()));
+        for stage in self.stages.iter_mut().filter(|stage| first_unseen(stage.next_offset()) < count) {
+            let fresh = from_row(&events.usable, first_unseen(stage.next_offset()) - span.start);
+            stage.take_events(&events, &fresh, (records, span.start), now)?;
+            stage.reach(records.offset(count - 1) + 1);
+        }
+        let mut applied =
+            if self.stages.is_empty() { BooleanBuffer::new_unset(span.len()) } else { events.usable.clone() };
+        let mut passed_filter = applied.clone();
         for (fold, &first_row) in self.folds.iter_mut().zip(&first_rows) {
             let fresh = from_row(&events.usable, first_row);
             let folded = fold.apply(&events, &events.flaws[..shared_flaws], &fresh, store)?;
-            fold.advance(times.clone(), now);
+            fold.advance(if first_row < span.len() { times.clone() } else { 0..0 }, now);
             fold.reach(records.offset(count - 1) + 1);
             if fold.plan().is_current && fold.account().is_none() {
                 passed_filter |= &folded.passed_filter;

@@ -10,6 +10,7 @@ mod fold_plan;
 mod groups;
 mod index;
 mod lane;
+pub mod stream;
 mod task;
 
 pub use account::{Ledger, Reject, Tally};
@@ -20,4 +21,4 @@ pub use fold_plan::{FoldPlan, Grouped};
 pub use groups::GroupTable;
 pub use index::IndexRow;
 pub use lane::LanePlan;
-pub use task::Task;
+pub use task::{Task, TaskPlan};

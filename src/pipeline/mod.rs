@@ -6,7 +6,9 @@ mod problem;
 mod sample;
 mod source;
 mod statement;
+pub mod stream;
 mod summary;
+mod table;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,7 +17,10 @@ pub use metric::Metric;
 pub use problem::{Problem, Problems};
 pub use source::{Metadata, Source};
 use statement::Statement;
+use stream::Inputs;
+pub use stream::Stream;
 pub use summary::{Measure, Summary};
+pub use table::Table;
 
 use crate::sql::syntax;
 
@@ -24,12 +29,16 @@ pub struct Pipeline {
     pub name: String,
     /// The file, as written.
     pub sql: String,
+    /// The declared ones, and then the streams that are read by others.
     pub sources: Vec<Arc<Source>>,
     /// One for each source.
     pub indexes: Vec<Arc<Summary>>,
     /// Samples are among them.
     pub summaries: Vec<Arc<Summary>>,
     pub metrics: Vec<Metric>,
+    pub tables: Vec<Arc<Table>>,
+    /// Each comes after the one that it reads.
+    pub streams: Vec<Arc<Stream>>,
 }
 
 impl Pipeline {
@@ -39,6 +48,7 @@ impl Pipeline {
         let is_all_parsed = problems.is_empty();
         let (mut name, mut sources, mut summaries, mut metrics) = (None, Vec::new(), Vec::new(), Vec::new());
         let (mut taken_names, mut unplanned_sources) = (HashSet::new(), HashSet::new());
+        let (mut tables, mut streams) = (Vec::new(), Vec::new());
 
         for statement in &statements {
             match statement {
@@ -56,11 +66,34 @@ impl Pipeline {
                     None => drop(unplanned_sources.insert(syntax::name(&declared.name))),
                 },
                 Statement::Metric(declared) => metrics.push(Metric::plan(declared, &mut problems)),
-                Statement::Summary(_) | Statement::Sample(_) => {}
+                Statement::Table(declared) => match Table::plan(declared, &mut problems) {
+                    Some(table) => tables.push(Arc::new(table)),
+                    None => drop(unplanned_sources.insert(syntax::name(&declared.name))),
+                },
+                Statement::Summary(_) | Statement::Sample(_) | Statement::Stream(_) => {}
             }
             if !taken_names.insert(syntax::name(statement.name())) {
                 problems
                     .push(Problem::at(statement.name().span, format!("the name {} is used twice", statement.name())));
+            }
+        }
+        let names_read: HashSet<_> = statements.iter().flat_map(Statement::names_read).collect();
+        for statement in &statements {
+            let Statement::Stream(declared) = statement else { continue };
+            let inputs = Inputs { pipeline: name.as_deref().unwrap_or("unnamed"), sources: &sources, tables: &tables };
+            let can_be_planned =
+                is_all_parsed && !statement.names_read().iter().any(|name| unplanned_sources.contains(name));
+            let added =
+                can_be_planned.then(|| Stream::plan(declared, inputs, &mut problems)).flatten().and_then(|stream| {
+                    let source = stream.check_beside(&streams, inputs).and_then(|()| {
+                        names_read.contains(&stream.name).then(|| stream.as_source().map(Arc::new)).transpose()
+                    });
+                    streams.push(Arc::new(stream));
+                    source.map_err(|error| problems.push(Problem::at(declared.name.span, error.to_string()))).ok()
+                });
+            match added {
+                Some(source) => sources.extend(source),
+                None => drop(unplanned_sources.insert(syntax::name(&declared.name))),
             }
         }
         for statement in &statements {
@@ -87,7 +120,7 @@ impl Pipeline {
         let indexes = sources.iter().map(|source| Arc::new(Summary::index(source))).collect();
         match name {
             Some(name) if problems.is_empty() => {
-                Ok(Pipeline { name, sql: sql.to_owned(), sources, indexes, summaries, metrics })
+                Ok(Pipeline { name, sql: sql.to_owned(), sources, indexes, summaries, metrics, tables, streams })
             }
             _ => Err(Problems::new(problems)),
         }
@@ -99,6 +132,10 @@ impl Pipeline {
 
     pub fn summary(&self, name: &str) -> Option<&Arc<Summary>> {
         self.summaries.iter().find(|summary| summary.name == name)
+    }
+
+    pub fn stream(&self, name: &str) -> Option<&Arc<Stream>> {
+        self.streams.iter().find(|stream| stream.name == name)
     }
 
     pub fn summaries_of<'a>(&'a self, source: &'a Source) -> impl Iterator<Item = &'a Arc<Summary>> {

@@ -1,11 +1,26 @@
 //! The options of a `WITH (…)` clause.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use datafusion::sql::sqlparser::ast::{Expr, Spanned, SqlOption, Value};
 use datafusion::sql::sqlparser::tokenizer::Span;
 
 use super::Problem;
 use crate::sql::syntax;
+use crate::time::{DAY, Micros};
+
+pub fn duration(text: &str) -> Result<Micros> {
+    let length = humantime::parse_duration(&text.to_lowercase()).ok().map(|length| length.as_micros());
+    let length = length.filter(|length| *length <= 36_600 * DAY as u128).map(|length| length as Micros);
+    length.with_context(|| format!("'{text}' is not a length of time like '5 seconds' or '1 day', up to 100 years"))
+}
+
+/// Which of the `columns` an option names.
+pub fn column<'a>(name: &str, columns: impl Iterator<Item = &'a String>) -> Result<usize> {
+    let (name, columns): (_, Vec<_>) = (name.trim(), columns.map(String::as_str).collect());
+    let find = |name: &str| columns.iter().position(|column| *column == name);
+    let found = find(name).or_else(|| find(&name.to_ascii_lowercase()));
+    found.with_context(|| format!("there is no column {name}; the columns are {}", columns.join(", ")))
+}
 
 pub struct Options<'a> {
     given: Vec<(String, String, Span)>,

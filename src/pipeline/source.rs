@@ -39,13 +39,13 @@ impl Metadata {
         ["_partition", "_offset", "_timestamp", "_key"][self as usize]
     }
 
-    fn field(self, zone: Zone) -> FieldRef {
+    fn field(self, zone: Zone) -> Field {
         let kinds = [DataType::Int32, DataType::Int64, sql::timestamp_type(zone), DataType::Utf8];
-        Arc::new(Field::new(self.name(), kinds[self as usize].clone(), true))
+        Field::new(self.name(), kinds[self as usize].clone(), true)
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Source {
     pub name: String,
     pub topic: String,
@@ -59,7 +59,28 @@ pub struct Source {
     pub schema: SchemaRef,
 }
 
+fn bare(field: &FieldRef) -> Field {
+    Field::new(field.name(), field.data_type().clone(), true)
+}
+
 impl Source {
+    pub(super) fn new(
+        name: String,
+        topic: String,
+        spelling: Spelling,
+        event_time: String,
+        fields: Vec<FieldRef>,
+    ) -> Source {
+        let columns = fields.iter().map(bare).chain(Metadata::ALL.map(|metadata| metadata.field(spelling.zone)));
+        let schema = Arc::new(Schema::new(Vec::from_iter(columns)));
+        Source { name, topic, spelling, event_time, fields, computed: Vec::new(), schema }
+    }
+
+    pub(super) fn with_columns(&self, more: impl IntoIterator<Item = Field>) -> Source {
+        let columns = self.schema.fields().iter().map(bare).chain(more);
+        Source { schema: Arc::new(Schema::new(Vec::from_iter(columns))), ..self.clone() }
+    }
+
     pub(super) fn plan(declared: &DeclaredSource, problems: &mut Vec<Problem>) -> Option<Source> {
         let name = syntax::name(&declared.name);
         let mut options = Options::new(&declared.options, &OPTIONS, problems);
@@ -97,17 +118,12 @@ impl Source {
                 (Err(error), _) => problems.push(Problem::at(column.name.span, error.to_string())),
             }
         }
-        let bare = |field: &FieldRef| Arc::new(Field::new(field.name(), field.data_type().clone(), true));
-        let mut columns: Vec<_> =
-            fields.iter().map(bare).chain(Metadata::ALL.map(|metadata| metadata.field(spelling.zone))).collect();
         let (topic, event_time) = (topic.unwrap_or(name.clone()), event_time.unwrap_or_default());
-        let schema = Arc::new(Schema::new(columns.clone()));
-        let mut source = Source { name, topic, spelling, event_time, fields, computed: Vec::new(), schema };
+        let mut source = Source::new(name, topic, spelling, event_time, fields);
         for (field, (expr, span)) in to_compute {
             let planned = source.plan_computed(expr, field.data_type(), span, problems);
             source.computed.extend(planned.map(|expr| (field.name().clone(), expr)));
-            columns.push(bare(&field));
-            source.schema = Arc::new(Schema::new(columns.clone()));
+            source = source.with_columns([bare(&field)]);
         }
         (problems.len() == earlier_problems).then_some(source)
     }
@@ -142,6 +158,28 @@ impl Source {
 
     /// Plans a query that must give the same rows on every replay.
     pub(super) fn plan_query(&self, query: ast::Query, span: Span, problems: &mut Vec<Problem>) -> Option<LogicalPlan> {
+        self.plan_by(Planner::plan, query, &[], span, problems)
+    }
+
+    /// The same for a stream's, which may also name `others`.
+    pub(super) fn plan_standing(
+        &self,
+        query: ast::Query,
+        others: &[&Source],
+        span: Span,
+        problems: &mut Vec<Problem>,
+    ) -> Option<LogicalPlan> {
+        self.plan_by(Planner::plan_in_place, query, others, span, problems)
+    }
+
+    fn plan_by(
+        &self,
+        plan: fn(&Planner, ast::Query) -> datafusion::error::Result<LogicalPlan>,
+        query: ast::Query,
+        others: &[&Source],
+        span: Span,
+        problems: &mut Vec<Problem>,
+    ) -> Option<LogicalPlan> {
         for syntax::Call { name, span, .. } in syntax::calls(&query) {
             if !sql::is_repeatable(&name) {
                 let message = format!(
@@ -151,8 +189,8 @@ impl Source {
             }
         }
         let plan = Planner::new(self.spelling.zone, Allowance::unlimited()).and_then(|mut planner| {
-            self.add_to(&mut planner);
-            planner.plan(query)
+            others.iter().chain([&self]).for_each(|source| source.add_to(&mut planner));
+            plan(&planner, query)
         });
         plan.inspect_err(|error| problems.extend(Problem::of_planning(error, span))).ok()
     }
@@ -187,6 +225,14 @@ impl Source {
             }
         }
         names
+    }
+
+    /// All that the values of `exprs` depend on. It is compared only within one process.
+    pub(super) fn describe(&self, exprs: &[Expr]) -> String {
+        let names: Vec<_> = exprs.iter().flat_map(|expr| self.columns_behind(expr)).collect();
+        let fields = self.fields.iter().filter(|field| names.contains(field.name()));
+        let computed = self.computed.iter().filter(|(name, _)| names.contains(name));
+        format!("{} {:?} {:?} {:?}", self.topic, self.spelling, Vec::from_iter(fields), Vec::from_iter(computed))
     }
 
     /// The expression over `other`'s columns that means what `expr` means over this source's.

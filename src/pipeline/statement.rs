@@ -14,6 +14,8 @@ pub enum Statement {
     Summary(DeclaredQuery),
     Sample(DeclaredSample),
     Metric(DeclaredQuery),
+    Stream(DeclaredQuery),
+    Table(DeclaredSource),
 }
 
 pub struct DeclaredSample {
@@ -23,12 +25,14 @@ pub struct DeclaredSample {
     pub options: Vec<SqlOption>,
 }
 
+#[derive(Clone)]
 pub struct DeclaredSource {
     pub name: Ident,
     pub columns: Vec<DeclaredColumn>,
     pub options: Vec<SqlOption>,
 }
 
+#[derive(Clone)]
 pub struct DeclaredColumn {
     pub name: Ident,
     pub kind: DataType,
@@ -42,12 +46,20 @@ pub struct DeclaredQuery {
 }
 
 impl Statement {
+    pub fn names_read(&self) -> Vec<String> {
+        match self {
+            Statement::Summary(declared) | Statement::Stream(declared) => super::stream::names_read(&declared.query),
+            Statement::Sample(declared) => vec![syntax::name(&declared.source)],
+            _ => Vec::new(),
+        }
+    }
+
     pub fn name(&self) -> &Ident {
         match self {
             Statement::Pipeline(name) => name,
-            Statement::Source(source) => &source.name,
+            Statement::Source(source) | Statement::Table(source) => &source.name,
             Statement::Sample(sample) => &sample.name,
-            Statement::Summary(query) | Statement::Metric(query) => &query.name,
+            Statement::Summary(query) | Statement::Metric(query) | Statement::Stream(query) => &query.name,
         }
     }
 }
@@ -86,13 +98,9 @@ fn parse_statement(parser: &mut Parser) -> Result<Statement, ParserError> {
     let kind = parser.next_token();
     let statement = match kind.token.to_string().to_uppercase().as_str() {
         "PIPELINE" => Statement::Pipeline(parser.parse_identifier()?),
-        "SOURCE" => {
-            let name = parser.parse_identifier()?;
-            parser.expect_token(&Token::LParen)?;
-            let columns = parser.parse_comma_separated0(parse_column, Token::RParen)?;
-            parser.expect_token(&Token::RParen)?;
-            Statement::Source(DeclaredSource { name, columns, options: parser.parse_options(Keyword::WITH)? })
-        }
+        "SOURCE" => Statement::Source(parse_source(parser)?),
+        "TABLE" => Statement::Table(parse_source(parser)?),
+        "STREAM" => Statement::Stream(parse_named_query(parser)?),
         "SUMMARY" => Statement::Summary(parse_named_query(parser)?),
         "SAMPLE" => {
             let name = parser.parse_identifier()?;
@@ -104,12 +112,20 @@ fn parse_statement(parser: &mut Parser) -> Result<Statement, ParserError> {
             Statement::Sample(DeclaredSample { name, source, columns, options: parser.parse_options(Keyword::WITH)? })
         }
         "METRIC" => Statement::Metric(parse_named_query(parser)?),
-        _ => return parser.expected("PIPELINE, SOURCE, SUMMARY, SAMPLE or METRIC", kind),
+        _ => return parser.expected("PIPELINE, SOURCE, SUMMARY, SAMPLE, STREAM, TABLE or METRIC", kind),
     };
     match parser.peek_token() {
         end if matches!(end.token, Token::SemiColon | Token::EOF) => Ok(statement),
         other => parser.expected("; at the end of the statement", other),
     }
+}
+
+fn parse_source(parser: &mut Parser) -> Result<DeclaredSource, ParserError> {
+    let name = parser.parse_identifier()?;
+    parser.expect_token(&Token::LParen)?;
+    let columns = parser.parse_comma_separated0(parse_column, Token::RParen)?;
+    parser.expect_token(&Token::RParen)?;
+    Ok(DeclaredSource { name, columns, options: parser.parse_options(Keyword::WITH)? })
 }
 
 fn parse_named_query(parser: &mut Parser) -> Result<DeclaredQuery, ParserError> {

@@ -116,7 +116,16 @@ impl Summary {
         (problems.len() == earlier_problems).then_some(summary)
     }
 
-    fn add_dimension(&mut self, group: Expr) -> Result<()> {
+    /// For a stream's aggregate. It has no dimension or measure yet.
+    pub(super) fn of_stream(name: &str, source: &Arc<Source>, filters: Vec<Expr>) -> Result<Summary> {
+        for filter in &filters {
+            RowExpr::new(filter, &source.schema).context("a stream's filter may use only its own row")?;
+        }
+        Ok(Summary { name: name.to_owned(), filters, measures: Vec::new(), ..Summary::index(source) })
+    }
+
+    /// Gives its position.
+    pub(super) fn add_dimension(&mut self, group: Expr) -> Result<usize> {
         ensure!(
             !matches!(group, Expr::GroupingSet(_)),
             "group a summary by plain columns; queries can then use ROLLUP and CUBE on them"
@@ -127,13 +136,11 @@ impl Summary {
             "a summary cannot be grouped by {}, which is a {kind}; group by its parts",
             sql::display(&group)
         );
-        if self.dimensions.iter().all(|(known, _)| *known != group) {
-            self.dimensions.push((group, kind));
-        }
-        Ok(())
+        Ok(position_in(&mut self.dimensions, (group, kind)))
     }
 
-    fn add_measure(&mut self, call: &AggregateFunction) -> Result<()> {
+    /// Gives its position, and what `call` reads from it.
+    pub(super) fn add_measure(&mut self, call: &AggregateFunction) -> Result<(usize, Request)> {
         let (name, argument) = (call.func.name(), call.params.args.first().map(sql::display).unwrap_or_default());
         ensure!(
             !call.params.distinct,
@@ -147,10 +154,7 @@ impl Summary {
             _ => format!("a summary cannot keep {name}; it keeps {}", Summary::FUNCTIONS),
         })?;
         let measure = Measure::of(call, &request, &self.source)?;
-        if !self.measures.contains(&measure) {
-            self.measures.push(measure);
-        }
-        Ok(())
+        Ok((position_in(&mut self.measures, measure), request))
     }
 
     /// A source's index: for each bucket, how many events it has and their lowest and highest offset.
@@ -246,6 +250,14 @@ impl Summary {
         let of_measures = self.measures.iter().flat_map(Measure::expressions);
         self.filters.iter().chain(self.dimensions.iter().map(|(expr, _)| expr)).chain(of_measures)
     }
+}
+
+/// It is added unless it is there.
+fn position_in<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
+    known.iter().position(|own| *own == item).unwrap_or_else(|| {
+        known.push(item);
+        known.len() - 1
+    })
 }
 
 fn aggregation(plan: &LogicalPlan, query: &Query) -> Result<Aggregation> {

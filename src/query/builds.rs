@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::operator::stream::StagePlan;
 use crate::pipeline::{Pipeline, Source, Summary};
-use crate::store::{Build, BuildId, Catalog, Edition};
+use crate::store::{Build, BuildId, Catalog, Edition, StageBuild};
 
 pub struct Builds {
     pub catalog: Catalog,
@@ -42,6 +43,17 @@ impl Builds {
         };
         let summaries = all_builds().map(summary).collect::<Result<_>>()?;
         Ok(Builds { catalog, pipelines, summaries })
+    }
+
+    /// The live ones.
+    pub fn stages(&self) -> Result<Vec<Arc<StagePlan>>> {
+        let plan = |(&build, entry): (&BuildId, &StageBuild)| {
+            let stream = self.view(None)?.pipeline.stream(&entry.name).cloned();
+            let is_readable = stream.as_ref().is_none_or(|stream| stream.shape() == entry.shape);
+            ensure!(is_readable, "this release would misread the state of the stream {}", entry.name);
+            Ok(Arc::new(StagePlan { build, entry: entry.clone(), stream }))
+        };
+        self.catalog.stages.iter().filter(|(_, stage)| stage.is_live).map(plan).collect()
     }
 
     /// For tasks that no query sees.

@@ -48,7 +48,7 @@ pub use program::{Purpose, Reading};
 pub use recipe::Recipe;
 use serde::{Deserialize, Serialize};
 pub use span::Span;
-pub use status::{PartitionStatus, Status, SummaryStatus};
+pub use status::{PartitionStatus, Status, StreamStatus, SummaryStatus};
 pub use survey::{Need, metric_problems, survey};
 pub use system::rejects;
 pub use tables::{Table, answer_schema, parameter_types, tables};
@@ -58,6 +58,7 @@ use self::scan::Findings;
 use crate::format::output::Bounds;
 use crate::log::{Log, Topic};
 use crate::operator::Reject;
+use crate::operator::stream::StreamReject;
 use crate::pipeline::Pipeline;
 use crate::sql::{Allowance, Planner, explain, syntax};
 use crate::store::BuildId;
@@ -77,6 +78,9 @@ pub trait CellSource: Sync {
     fn spans(&self, index: BuildId, times: Range<Micros>) -> Result<Vec<Span>>;
 
     fn rejects(&self, index: BuildId) -> Result<Vec<Vec<Reject>>>;
+
+    /// Of all streams, in any order.
+    fn stream_rejects(&self) -> Result<Vec<StreamReject>>;
 
     fn status(&self) -> Result<Status>;
 

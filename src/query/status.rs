@@ -1,8 +1,12 @@
 //! How a pipeline stands. `rekap status`, the `system` tables and the metrics all show this.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
+use crate::operator::stream::Counts;
 use crate::store::BuildId;
+use crate::time::Micros;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Status {
@@ -10,6 +14,8 @@ pub struct Status {
     pub partitions: Vec<PartitionStatus>,
     /// Every build of a summary, live or not.
     pub summaries: Vec<SummaryStatus>,
+    /// For each stage of a stream, each partition that it reads.
+    pub streams: Vec<StreamStatus>,
     pub gaps: Vec<String>,
     /// Why the log cannot be reached, in which case the lags are as old as the last contact.
     pub log_error: Option<String>,
@@ -50,7 +56,27 @@ pub struct SummaryStatus {
     pub stored_bytes: u64,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StreamStatus {
+    pub stream: String,
+    pub topic: String,
+    pub partition: i32,
+    pub watermark_micros: Option<Micros>,
+    pub counts: Counts,
+}
+
 impl Status {
+    /// For each stream: what all its stages have counted, and its least watermark.
+    pub fn stream_totals(&self) -> BTreeMap<&str, (Counts, Option<Micros>)> {
+        let mut totals = BTreeMap::<_, (Counts, Option<Micros>)>::new();
+        for stage in &self.streams {
+            let (counts, watermark) = totals.entry(stage.stream.as_str()).or_default();
+            *counts += stage.counts;
+            *watermark = watermark.iter().chain(&stage.watermark_micros).min().copied();
+        }
+        totals
+    }
+
     /// Since the least recent partition was last committed.
     pub fn checkpoint_age_seconds(&self) -> f64 {
         self.partitions.iter().map(|at| at.checkpoint_age_seconds).fold(0.0, f64::max)

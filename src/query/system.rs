@@ -70,6 +70,9 @@ pub fn rejects(view: &View, cells: &dyn CellSource) -> Result<Vec<(String, i32, 
             rows.extend(rejects.into_iter().map(|reject| (source.topic.clone(), partition, reject)));
         }
     }
+    let mut of_streams = cells.stream_rejects()?;
+    of_streams.sort_by(|a, b| (&a.topic, a.partition, a.reject.offset).cmp(&(&b.topic, b.partition, b.reject.offset)));
+    rows.extend(of_streams.into_iter().map(|own| (own.topic, own.partition, own.reject)));
     Ok(rows)
 }
 

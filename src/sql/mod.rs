@@ -13,6 +13,7 @@ mod growth;
 mod harmonise;
 mod planner;
 mod row_expr;
+mod row_plan;
 mod scalar;
 mod sketch_scalar;
 pub mod syntax;
@@ -31,6 +32,7 @@ pub use execution::{collect, runtime};
 pub use growth::limited;
 pub use planner::{Planner, check_read_only, function_names, is_aggregate, is_repeatable, parameter_types};
 pub use row_expr::{Failure, RowExpr};
+pub use row_plan::{RowPlan, Selected, batch_of, unqualified};
 pub use scalar::{sample_row, time_bucket};
 pub use wrapper::{DEFAULT_CONFIDENCE, bounds_of};
 

@@ -19,7 +19,7 @@ use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::replace_distinct_aggregate::ReplaceDistinctWithAggregate;
 use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
-use datafusion::optimizer::{Analyzer, Optimizer};
+use datafusion::optimizer::{Analyzer, Optimizer, OptimizerRule};
 use datafusion::prelude::{SQLOptions, SessionConfig};
 use datafusion::sql::planner::{ParserOptions, SqlToRel};
 use datafusion::sql::sqlparser::ast;
@@ -162,12 +162,18 @@ impl Planner {
     /// Plans as far as two spellings of one thing become equal: typed, simplified, and with filters
     /// next to their tables.
     pub fn plan(&self, query: ast::Query) -> Result<LogicalPlan> {
-        let normaliser = Optimizer::with_rules(vec![
-            Arc::new(SimplifyExpressions::new()),
-            Arc::new(ReplaceDistinctWithAggregate::new()),
-            Arc::new(PushDownFilter::new()),
-        ]);
-        let plan = normaliser.optimize(self.analyse(query)?, &self.state, |_, _| {})?;
+        let rules = (ReplaceDistinctWithAggregate::new(), PushDownFilter::new());
+        self.simplify(query, vec![Arc::new(rules.0), Arc::new(rules.1)])
+    }
+
+    /// Typed and simplified, with each node where it was written.
+    pub fn plan_in_place(&self, query: ast::Query) -> Result<LogicalPlan> {
+        self.simplify(query, Vec::new())
+    }
+
+    fn simplify(&self, query: ast::Query, mut rules: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Result<LogicalPlan> {
+        rules.insert(0, Arc::new(SimplifyExpressions::new()));
+        let plan = Optimizer::with_rules(rules).optimize(self.analyse(query)?, &self.state, |_, _| {})?;
         growth::check_constants(&plan).map(|()| plan)
     }
 

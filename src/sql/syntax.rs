@@ -11,7 +11,7 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
 
 use crate::time::{self, TimeParser, Zone};
 
@@ -42,7 +42,32 @@ pub fn parser(sql: &str) -> Result<Parser<'static>, ParserError> {
             return refuse(format!("a statement may have at most {MAX_OPERATORS} operators; use IN for long lists"));
         }
     }
-    Ok(Parser::new(&GenericDialect).with_tokens_with_locations(tokens))
+    Ok(Parser::new(&GenericDialect).with_tokens_with_locations(within_as_definition(tokens)))
+}
+
+/// The variable whose definition is a pattern's `WITHIN`.
+pub const WITHIN: &str = "(within)";
+
+/// The parser does not know a pattern's `WITHIN INTERVAL …`, so that becomes the first entry of the `DEFINE` after it.
+fn within_as_definition(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let is = |token: &TokenWithSpan, keyword| matches!(&token.token, Token::Word(word) if word.keyword == keyword);
+    let (mut changed, mut is_defining) = (Vec::with_capacity(tokens.len()), false);
+    for (at, token) in tokens.iter().enumerate() {
+        let mut following = tokens[at + 1..].iter().filter(|next| !matches!(next.token, Token::Whitespace(_)));
+        let placed = |own| TokenWithSpan::new(own, token.span);
+        if is(token, Keyword::WITHIN) && following.next().is_some_and(|next| is(next, Keyword::INTERVAL)) {
+            changed.extend(
+                [Token::make_keyword("DEFINE"), Token::make_word(WITHIN, Some('"')), Token::make_keyword("AS")]
+                    .map(placed),
+            );
+            is_defining = true;
+        } else if is(token, Keyword::DEFINE) && std::mem::take(&mut is_defining) {
+            changed.push(placed(Token::Comma));
+        } else {
+            changed.push(token.clone());
+        }
+    }
+    changed
 }
 
 fn explain(error: ParserError) -> anyhow::Error {
@@ -120,11 +145,16 @@ fn function_name(function: &Function) -> String {
 struct Reader<'a>(&'a mut dyn FnMut(Node));
 struct Rewriter<'a> {
     result: Result<(), String>,
-    /// With it, tables are all that is rewritten.
-    tables: Option<RewriteTable<'a>>,
-    event_time: Option<&'a str>,
+    work: Work<'a>,
 }
 
+enum Work<'a> {
+    Desugar { event_time: Option<&'a str> },
+    Tables(RewriteTable<'a>),
+    Reword(Reword<'a>),
+}
+
+type Reword<'a> = &'a mut dyn FnMut(&Expr) -> Result<Option<String>>;
 type RewriteTable<'a> = &'a mut dyn FnMut(&mut TableFactor) -> Result<()>;
 
 enum Node<'a> {
@@ -218,19 +248,40 @@ pub fn cast(expr: Expr, data_type: DataType) -> Expr {
 }
 
 pub(super) fn desugar(query: &mut Query, event_time: Option<&str>) -> Result<(), String> {
-    let mut rewriter = Rewriter { result: Ok(()), tables: None, event_time };
+    let mut rewriter = Rewriter { result: Ok(()), work: Work::Desugar { event_time } };
     let _ = VisitMut::visit(query, &mut rewriter);
     rewriter.result
 }
 
 pub fn rewrite_tables(query: &mut Query, rewrite: RewriteTable) -> Result<()> {
-    let mut rewriter = Rewriter { result: Ok(()), tables: Some(rewrite), event_time: None };
+    let mut rewriter = Rewriter { result: Ok(()), work: Work::Tables(rewrite) };
     let _ = VisitMut::visit(query, &mut rewriter);
     rewriter.result.map_err(anyhow::Error::msg)
 }
 
+/// The text of `expr`, with each outermost part for which `reword` has other words put in those.
+pub fn reword(expr: &Expr, reword: Reword) -> Result<String> {
+    let (mut expr, mut rewriter) = (expr.clone(), Rewriter { result: Ok(()), work: Work::Reword(reword) });
+    let _ = VisitMut::visit(&mut expr, &mut rewriter);
+    rewriter.result.map(|()| expr.to_string()).map_err(anyhow::Error::msg)
+}
+
 impl VisitorMut for Rewriter<'_> {
     type Break = ();
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        if let Work::Reword(reword) = &mut self.work {
+            match reword(expr) {
+                // A name without quotes is shown as it is.
+                Ok(words) => words.into_iter().for_each(|words| *expr = Expr::Identifier(Ident::new(words))),
+                Err(error) => {
+                    self.result = Err(error.to_string());
+                    return ControlFlow::Break(());
+                }
+            }
+        }
+        ControlFlow::Continue(())
+    }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<()> {
         // The planner would pass over these in silence.
@@ -239,9 +290,9 @@ impl VisitorMut for Rewriter<'_> {
         | TableFactor::Derived { sample: Some(_), .. } = table
         {
             self.result = Err("TABLESAMPLE and versions of a table are not supported".to_owned());
-        } else if let Some(Err(error)) = self.tables.as_mut().map(|rewrite| rewrite(table)) {
-            self.result = Err(error.to_string());
-        } else if let (TableFactor::Table { name, args: Some(_), .. }, None) = (table, &self.tables) {
+        } else if let Work::Tables(rewrite) = &mut self.work {
+            rewrite(table).unwrap_or_else(|error| self.result = Err(format!("{error:#}")));
+        } else if let TableFactor::Table { name, args: Some(_), .. } = table {
             self.result = Err(format!(
                 "in FROM only a summary takes arguments, as in by_city('1 hour'), and {name} is none; for a list, use unnest(…)"
             ));
@@ -250,8 +301,8 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        let Work::Desugar { event_time } = self.work else { return ControlFlow::Continue(()) };
         match expr {
-            _ if self.tables.is_some() => {}
             Expr::AtTimeZone { timestamp, time_zone } => {
                 if let Some(instant) = local_literal_in_zone(timestamp, time_zone) {
                     **timestamp = cast(
@@ -269,7 +320,7 @@ impl VisitorMut for Rewriter<'_> {
                 }
             }
             Expr::Function(function) => {
-                if let Err(error) = super::arguments::arrange(function, self.event_time) {
+                if let Err(error) = super::arguments::arrange(function, event_time) {
                     self.result = Err(error.to_string());
                 }
             }

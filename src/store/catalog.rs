@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::StageBuild;
 use crate::codec;
 use crate::time::Micros;
 
@@ -24,6 +25,8 @@ pub struct Catalog {
     pub staged: Option<Staged>,
     /// Where the first run's builds begin.
     pub origins: BTreeMap<BuildId, Origin>,
+    /// Of the streams. They are numbered among the builds.
+    pub stages: BTreeMap<BuildId, StageBuild>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -138,24 +141,38 @@ impl Catalog {
         self.live.iter().chain(self.branches.values())
     }
 
-    /// The finished builds and the staged ones.
-    pub fn all_builds(&self) -> impl Iterator<Item = (&BuildId, &Build)> {
-        self.builds.iter().chain(self.staged.iter().flat_map(|staged| &staged.builds))
+    /// Whatever can have keys, with its topic: the finished builds, the staged ones, and the streams' stages.
+    pub fn all_builds(&self) -> impl Iterator<Item = (BuildId, &String)> {
+        let builds = self.builds.iter().chain(self.staged.iter().flat_map(|staged| &staged.builds));
+        builds.map(|(id, build)| (*id, &build.topic)).chain(self.stages.iter().map(|(id, stage)| (*id, &stage.input)))
+    }
+
+    pub fn builds_on(&self, topic: &str) -> impl Iterator<Item = BuildId> {
+        self.all_builds().filter(move |(_, own)| *own == topic).map(|(build, _)| build)
     }
 
     pub fn topics(&self) -> BTreeSet<String> {
-        self.all_builds().map(|(_, build)| build.topic.clone()).collect()
+        self.all_builds().map(|(_, topic)| topic.clone()).collect()
+    }
+
+    pub fn next_build(&self) -> BuildId {
+        self.last_build + 1
+    }
+
+    pub fn add_stage(&mut self, stage: StageBuild) {
+        let id = self.mint(1).start;
+        self.stages.insert(id, stage);
     }
 
     /// Whether the build has been discarded, so that its cells may be deleted.
     pub fn has_forgotten(&self, build: BuildId) -> bool {
         let is_staged = self.staged.as_ref().is_some_and(|staged| staged.builds.contains_key(&build));
-        build <= self.last_build && !self.builds.contains_key(&build) && !is_staged
+        build <= self.last_build && !self.builds.contains_key(&build) && !is_staged && !self.stages.contains_key(&build)
     }
 
     /// Differs between catalogs that fold or answer differently. It is never stored.
     pub fn fingerprint(&self) -> u64 {
-        xxh3_64(&codec::to_bytes(&(&self.builds, &self.live, &self.previous, &self.branches)))
+        xxh3_64(&codec::to_bytes(&(&self.builds, &self.live, &self.previous, &self.branches, &self.stages)))
     }
 
     fn mint(&mut self, count: usize) -> RangeFrom<BuildId> {
@@ -207,6 +224,7 @@ impl Catalog {
                 let is_intact = |edition: &Edition| !edition.builds.values().any(|build| builds.contains(build));
                 ensure!(self.in_use().all(is_intact), "a build that is in use cannot be dropped");
                 self.previous.retain(is_intact);
+                self.stages.retain(|stage, _| !builds.contains(stage));
                 self.builds.retain(|build, _| !builds.contains(build));
                 self.builds.values_mut().for_each(|build| build.earlier.retain(|earlier| !builds.contains(earlier)));
             }

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::keys::{BucketKey, Shelf};
 use crate::codec;
+use crate::log::Outbox;
 use crate::packed::Packed;
 
 #[derive(Default)]
@@ -16,11 +17,14 @@ pub struct Checkpoint {
     pub expired: Vec<Range<Vec<u8>>>,
     /// Buckets that lose all the cells that `shelves` does not give them.
     pub emptied: Vec<BucketKey>,
+    /// Records that are in their topics if and only if the rest is stored.
+    pub outputs: Vec<Outbox>,
 }
 
 /// Entries about a checkpoint, which are stored with it or just after. `None` deletes one.
 pub type Notes = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 
+/// An empty value deletes its key.
 #[derive(Default)]
 pub struct Entries {
     keys: Packed,
@@ -29,7 +33,15 @@ pub struct Entries {
 
 impl Checkpoint {
     pub fn bytes(&self) -> usize {
-        self.shelves.iter().map(Entries::bytes).sum()
+        self.shelves.iter().map(Entries::bytes).chain(self.outputs.iter().map(Outbox::bytes)).sum()
+    }
+
+    /// Adds that of another partition.
+    pub fn absorb(&mut self, other: Checkpoint) {
+        self.shelves.extend(other.shelves);
+        self.expired.extend(other.expired);
+        self.emptied.extend(other.emptied);
+        self.outputs.extend(other.outputs);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -48,6 +60,10 @@ impl Entries {
     pub fn put_stored(&mut self, parts: &[&[u8]], value: &[u8]) {
         self.keys.push_with(|key| parts.iter().for_each(|part| key.extend_from_slice(part)));
         self.values.push(value);
+    }
+
+    pub fn delete(&mut self, parts: &[&[u8]]) {
+        self.put_stored(parts, &[]);
     }
 
     pub(super) fn get(&self, index: usize) -> Option<(&[u8], &[u8])> {

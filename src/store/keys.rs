@@ -5,10 +5,13 @@
 //! 0: u32, 1                                                   the link to a catalog in Kafka
 //! 0: u32, 2, partition: u32, topic                            how far a changelog has been applied
 //! 0: u32, 3, topic, 0, a unit's key                           what the changelog holds of that unit
+//! 0: u32, 4, 0: u32                                           the last output for a log without transactions
 //! build: u32, partition: u32, 0                               the build's progress
 //! build: u32, partition: u32, 1                               an index's ledger
-//! build: u32, partition: u32, 2                               an index's recent rejects
+//! build: u32, partition: u32, 2                               an index's or a stage's recent rejects
+//! build: u32, partition: u32, 3                               how many records a stage has written
 //! build: u32, partition: u32, 16 + level, bucket: i64, group  a cell
+//! build: u32, partition: u32, 64 + state, part: u64, key       a stream's value, or its timer
 //! ```
 
 use std::ops::Range;
@@ -21,7 +24,9 @@ pub const CATALOG: [u8; 4] = [0; 4];
 pub const LINK: [u8; 5] = [0, 0, 0, 0, 1];
 pub const STAMPS: [u8; 5] = [0, 0, 0, 0, 2];
 const MANIFESTS: [u8; 5] = [0, 0, 0, 0, 3];
+pub const OUTBOXES: [u8; 9] = [0, 0, 0, 0, 4, 0, 0, 0, 0];
 const FIRST_LEVEL: u8 = 16;
+const FIRST_STREAM_STATE: u8 = 64;
 /// Flipping it makes negative times sort first.
 const SIGN_BIT: u64 = 1 << 63;
 
@@ -64,12 +69,24 @@ impl Shelf {
         self.key(2)
     }
 
+    pub fn written(self) -> [u8; 9] {
+        self.key(3)
+    }
+
+    fn unit(self, kind: u8, part: [u8; 8]) -> BucketKey {
+        let mut key = [0; BUCKET_BYTES];
+        key[..9].copy_from_slice(&self.key(kind));
+        key[9..].copy_from_slice(&part);
+        key
+    }
+
     /// What the keys of a bucket's cells begin with.
     pub fn bucket(self, level: usize, start: Micros) -> BucketKey {
-        let mut key = [0; BUCKET_BYTES];
-        key[..9].copy_from_slice(&self.key(FIRST_LEVEL + level as u8));
-        key[9..].copy_from_slice(&(start as u64 ^ SIGN_BIT).to_be_bytes());
-        key
+        self.unit(FIRST_LEVEL + level as u8, ordered(start))
+    }
+
+    pub fn stream_state(self, state: u8, part: u64) -> BucketKey {
+        self.unit(FIRST_STREAM_STATE + state, part.to_be_bytes())
     }
 
     /// The keys of the buckets that start within `times`.
@@ -78,9 +95,22 @@ impl Shelf {
     }
 }
 
+pub fn ordered(time: Micros) -> [u8; 8] {
+    (time as u64 ^ SIGN_BIT).to_be_bytes()
+}
+
+pub fn unordered(bytes: [u8; 8]) -> Micros {
+    (u64::from_be_bytes(bytes) ^ SIGN_BIT) as Micros
+}
+
+/// Whether single keys of a unit can be deleted.
+pub fn loses_keys(unit: &[u8]) -> bool {
+    unit.get(8).is_some_and(|kind| *kind >= FIRST_STREAM_STATE)
+}
+
 /// The start of a cell's bucket.
 pub fn bucket_start(key: &[u8]) -> Option<Micros> {
-    Some((u64::from_be_bytes(*key.get(9..)?.first_chunk()?) ^ SIGN_BIT) as Micros)
+    Some(unordered(*key.get(9..)?.first_chunk()?))
 }
 
 /// What the changelog handles as one: a cell's bucket, or any other key of a shelf by itself.

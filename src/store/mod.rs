@@ -10,6 +10,7 @@ mod health;
 pub mod keys;
 #[path = "../../migrations/mod.rs"]
 pub mod migrations;
+mod stage;
 
 use std::fs;
 use std::ops::Range;
@@ -25,6 +26,7 @@ use rocksdb::{
     LogLevel, Options, SstFileWriter, WriteBatch, WriteOptions,
 };
 use serde::de::DeserializeOwned;
+pub use stage::{Role, StageBuild};
 
 use crate::codec;
 
@@ -167,10 +169,12 @@ impl Store {
             for bucket in checkpoint.emptied.iter().map(|bucket| keys::within(bucket)) {
                 batch.delete_range(bucket.start, bucket.end);
             }
-            if checkpoint.bytes() >= BULK_CHECKPOINT_BYTES && checkpoint.emptied.is_empty() {
+            if checkpoint.shelves.iter().map(Entries::bytes).sum::<usize>() >= BULK_CHECKPOINT_BYTES
+                && checkpoint.emptied.is_empty()
+            {
                 self.ingest(&checkpoint.shelves)?;
             } else {
-                checkpoint.shelves.iter().flat_map(Entries::iter).for_each(|(key, value)| batch.put(key, value));
+                checkpoint.shelves.iter().flat_map(Entries::iter).for_each(|(key, value)| set(&mut batch, key, value));
                 self.note_unflushed(checkpoint);
             }
             checkpoint.expired.iter().try_for_each(|keys| self.delete_any(keys, &mut batch))?;
@@ -196,7 +200,9 @@ impl Store {
             let path = self.directory.scratch().join(format!("{}-{}.sst", shelf.build, shelf.partition));
             let mut file = SstFileWriter::create(&self.options);
             file.open(&path)?;
-            entries.iter().try_for_each(|(key, value)| file.put(key, value))?;
+            entries
+                .iter()
+                .try_for_each(|(key, value)| if value.is_empty() { file.delete(key) } else { file.put(key, value) })?;
             file.finish()?;
             paths.push(path);
         }
@@ -240,6 +246,11 @@ impl Store {
             self.directory.path().display()
         )
     }
+}
+
+/// As [`Entries`] mean it.
+fn set(batch: &mut WriteBatch, key: &[u8], value: &[u8]) {
+    if value.is_empty() { batch.delete(key) } else { batch.put(key, value) }
 }
 
 fn add_notes(notes: Notes, batch: &mut WriteBatch) {

@@ -70,9 +70,9 @@ impl fmt::Display for Tilt {
 
 fn parse_level(text: &str) -> Result<Level> {
     let (width, keep) = match text.split_whitespace().collect::<Vec<_>>()[..] {
-        [count, unit] | [count, unit, "for", "ever"] | [count, unit, "forever"] => (parse_length(count, unit)?, None),
+        [count, unit] | [count, unit, "for", "ever"] | [count, unit, "forever"] => (Width::of(count, unit)?, None),
         [count, unit, "for", keep_count, keep_unit] => {
-            (parse_length(count, unit)?, Some(parse_length(keep_count, keep_unit)?))
+            (Width::of(count, unit)?, Some(Width::of(keep_count, keep_unit)?))
         }
         _ => bail!("'{}' is not a level; write one as '1 hour' or '1 hour for 90 days'", text.trim()),
     };
@@ -83,18 +83,21 @@ fn parse_level(text: &str) -> Result<Level> {
     Ok(Level { width, keep })
 }
 
-fn parse_length(count: &str, unit: &str) -> Result<Width> {
-    let number = count.parse::<i64>().ok().filter(|number| (1..=100_000).contains(number));
-    let count = number.with_context(|| format!("'{count}' is not a whole number from 1 to 100000"))?;
-    Ok(match unit.strip_suffix('s').unwrap_or(unit) {
-        "second" => Width::Fixed(count * SECOND),
-        "minute" => Width::Fixed(count * MINUTE),
-        "hour" => Width::Fixed(count * HOUR),
-        "day" => Width::Fixed(count * DAY),
-        "week" => Width::Fixed(count * 7 * DAY),
-        "month" => Width::Months(count),
-        "quarter" => Width::Months(count * 3),
-        "year" => Width::Months(count * 12),
-        _ => bail!("'{unit}' is not a unit; use second, minute, hour, day, week, month, quarter or year"),
-    })
+impl Width {
+    /// As in `3 hours`.
+    pub fn of(count: &str, unit: &str) -> Result<Width> {
+        let number = count.parse::<i64>().ok().filter(|number| (1..=100_000).contains(number));
+        let count = number.with_context(|| format!("'{count}' is not a whole number from 1 to 100000"))?;
+        Ok(match unit.strip_suffix('s').unwrap_or(unit) {
+            "second" => Width::Fixed(count * SECOND),
+            "minute" => Width::Fixed(count * MINUTE),
+            "hour" => Width::Fixed(count * HOUR),
+            "day" => Width::Fixed(count * DAY),
+            "week" => Width::Fixed(count * 7 * DAY),
+            "month" => Width::Months(count),
+            "quarter" => Width::Months(count * 3),
+            "year" => Width::Months(count * 12),
+            _ => bail!("'{unit}' is not a unit; use second, minute, hour, day, week, month, quarter or year"),
+        })
+    }
 }

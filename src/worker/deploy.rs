@@ -66,7 +66,9 @@ impl Engine {
             return Ok(());
         }
         let plan = Plan::of_edit(&live.builds, pipeline)?;
-        match plan.as_rewording(edition) {
+        let streams = self.stream_changes(pipeline)?.into_iter().filter(|(_, is_change)| *is_change);
+        let streams = Vec::from_iter(streams.map(|(line, _)| line)).join(", ");
+        match plan.as_rewording(edition).and_then(|same| if streams.is_empty() { Ok(same) } else { Err(streams) }) {
             Ok(_) if self.cluster.as_ref().is_some_and(|cluster| cluster.has_had(&pipeline.sql)) => {
                 tracing::warn!("the file is an earlier version of the pipeline, which stays as it is now");
                 Ok(())
@@ -81,11 +83,12 @@ impl Engine {
 
     fn deploy(&self, pipeline: &Pipeline, start: &Start) -> Result<()> {
         let (live, mut origins) = (self.tasks(), BTreeMap::new());
+        self.stream_changes(pipeline).and_then(|_| self.create_outputs(pipeline))?;
         for source in &pipeline.sources {
             let topic = self.log.existing(&source.topic)?;
             let offsets = match start {
-                Start::Earliest => topic.partitions.iter().map(|offsets| offsets.start).collect(),
-                Start::Latest => topic.partitions.iter().map(|offsets| offsets.end).collect(),
+                Start::Earliest => topic.starts(),
+                Start::Latest => topic.ends(),
                 Start::Time(text) => self.first_offsets_from(source, &topic, parse_time(text, source)?)?,
             };
             origins.insert(&source.name, Origin { topic_id: topic.id, offsets });

@@ -1,6 +1,6 @@
 //! The engine: a store, the log that it follows, and the live tasks between them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -11,10 +11,12 @@ use parking_lot::Mutex;
 use super::cluster::Cluster;
 use super::drive::{Drive, Ends, PATIENCE};
 use super::metrics::Metrics;
+use super::outlet::Outlet;
 use super::pause::Pauses;
 use super::{Budget, Stop, Tasks};
 use crate::log::Log;
 use crate::operator::Tally;
+use crate::operator::stream::Counts;
 use crate::query::Cache;
 use crate::sql::Allowance;
 use crate::store::{Catalog, Command, Store};
@@ -50,6 +52,7 @@ pub struct Engine {
     pub query_memory: Arc<Allowance>,
     pub(super) query_cache: Cache,
     live: Mutex<Arc<Tasks>>,
+    outlet: Arc<Outlet>,
     pub(super) pauses: Pauses,
     /// Held while live tasks are opened, closed or replaced.
     pub(super) changing: Mutex<()>,
@@ -72,9 +75,13 @@ impl Engine {
     }
 
     pub fn with(store: Arc<Store>, log: Arc<dyn Log>, settings: Settings, cluster: Option<Cluster>) -> Result<Engine> {
-        let cluster = cluster.map(Arc::new);
+        let (cluster, outlet) = (cluster.map(Arc::new), Arc::new(Outlet::new(log.clone())));
+        if store.is_writable() && cluster.is_none() {
+            outlet.settle(&store)?;
+        }
         Ok(Engine {
-            live: Mutex::new(Arc::new(Tasks::stored(store.clone(), cluster.clone())?)),
+            live: Mutex::new(Arc::new(Tasks::stored(store.clone(), cluster.clone(), outlet.clone())?)),
+            outlet,
             metrics: Metrics::new()?,
             query_memory: Allowance::new(if store.is_writable() { settings.budget.queries() } else { usize::MAX }),
             query_cache: Cache::new(if store.is_writable() { settings.budget.query_cache() } else { 0 }),
@@ -162,15 +169,43 @@ impl Engine {
         Ok(ends)
     }
 
+    /// By stream, of the partitions that this process has.
+    pub fn stream_counts(&self) -> BTreeMap<String, Counts> {
+        let mut counts = BTreeMap::<_, Counts>::new();
+        for slot in self.tasks().all() {
+            let task = slot.lock();
+            let of_streams = task.stages().filter(|stage| stage.plan().stream.is_some());
+            of_streams.for_each(|stage| *counts.entry(stage.plan().entry.name.clone()).or_default() += stage.counts());
+        }
+        counts
+    }
+
     pub fn gaps(&self) -> Vec<String> {
         self.tasks().all().iter().filter_map(|task| task.lock().stalled.clone()).collect()
     }
 
-    /// Folds until `stop`, or until the `ends` if there are any, and checkpoints.
+    /// Folds until `stop`, or until the `ends` if there are any, and checkpoints. What a stage writes on the way
+    /// there is then read to its end too.
     pub fn run(&self, ends: Option<&Ends>, stop: Stop, tick: &mut dyn FnMut(&Tasks)) -> Result<Tally> {
-        if ends.is_none() {
+        let Some(ends) = ends else {
             self.gaps().iter().for_each(|gap| tracing::error!("{gap}. {GAP_ADVICE}"));
+            return self.run_to(None, stop, tick);
+        };
+        let (catalog, mut tally) = (self.store.catalog(), Tally::default());
+        let depth_of = super::restage::depths(&catalog);
+        let is_written = |topic: &String| catalog.stages.values().any(|stage| stage.is_live && stage.output == *topic);
+        let deepest = ends.keys().map(|(topic, _)| depth_of(topic)).max().unwrap_or(0);
+        for depth in (0..=deepest).take_while(|_| !stop()) {
+            let mut own = ends.clone();
+            own.retain(|(topic, _), _| depth_of(topic) == depth);
+            let written: BTreeSet<_> = own.keys().map(|(topic, _)| topic.clone()).filter(is_written).collect();
+            own.extend(self.survey_topics(written.into_iter().collect(), false)?);
+            tally += self.run_to(Some(&own), stop, tick)?;
         }
+        Ok(tally)
+    }
+
+    fn run_to(&self, ends: Option<&Ends>, stop: Stop, tick: &mut dyn FnMut(&Tasks)) -> Result<Tally> {
         let (stop, mut tally) = (|| stop() || self.failure.lock().is_some(), Tally::default());
         while !stop() {
             ends.map_or(Ok(()), |_| self.await_partitions(&stop))?;
@@ -182,6 +217,7 @@ impl Engine {
             let pauses = || was_paused.fetch_or(self.pauses.is_wanted(), Relaxed) || was_paused.load(Relaxed);
             tally += Drive::new(self, &tasks, ends, false, &|| stop() || pauses()).run(&mut || tick(&tasks))?;
             if stop() || !was_paused.into_inner() {
+                ends.into_iter().for_each(|ends| tasks.end_inputs(ends));
                 tasks.commit_all(true)?;
                 drop(reading);
                 if stop() || ends.map_or(Ok(false), |ends| self.has_reached(ends))? {
@@ -211,7 +247,8 @@ impl Engine {
     pub(super) fn command(&self, seen: &Tasks, command: Command) -> Result<()> {
         let change = |catalog: &mut Catalog| {
             ensure!(catalog.fingerprint() == seen.fingerprint, "the pipeline was changed meanwhile; try again");
-            catalog.apply(command.clone())
+            catalog.apply(command.clone())?;
+            self.restage(catalog, matches!(command, Command::Rollback))
         };
         if let Some(cluster) = &self.cluster {
             cluster.propose(change)?;
@@ -241,7 +278,7 @@ impl Engine {
             return Ok(());
         }
         let pause = self.pause(&before)?;
-        let mut tasks = Tasks::stored(self.store.clone(), self.cluster.clone())?;
+        let mut tasks = Tasks::stored(self.store.clone(), self.cluster.clone(), self.outlet.clone())?;
         tasks.succeed(&before);
         *self.live.lock() = Arc::new(tasks);
         self.pauses.release();

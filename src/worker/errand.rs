@@ -104,7 +104,7 @@ struct Request<'a> {
     errand: &'a [u8],
 }
 
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 
 /// One attempt at something that needs every partition, under one version of the catalog.
 pub(super) struct Everywhere<'a> {
@@ -342,6 +342,7 @@ impl Engine {
             facts::Partials,
             facts::Spans,
             facts::Rejects,
+            facts::StreamRejects,
             facts::Progresses,
             status::Look,
             replay::ExpectedLoss,

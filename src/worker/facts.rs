@@ -1,5 +1,6 @@
 //! What queries and orders need to know of each partition.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,6 +13,7 @@ use super::errand::{Call, Errand, Everywhere, Unsettled, in_order};
 use super::parallel::in_parallel;
 use super::slot::Slot;
 use crate::log::{Log, Place, Topic};
+use crate::operator::stream::{Stage, StreamReject};
 use crate::operator::{Progress, Reject};
 use crate::query::{Builds, CellSource, Draw, Partial, Reading, Recipe, Shelves, Span, Status};
 use crate::sql::{Allowance, query_thread};
@@ -107,6 +109,18 @@ impl Errand for Rejects {
 }
 
 #[derive(Serialize, Deserialize)]
+pub(super) struct StreamRejects;
+
+impl Errand for StreamRejects {
+    const NAME: &str = "stream rejects";
+    type Reply = Vec<(i32, Vec<StreamReject>)>;
+
+    fn run(&self, call: Call) -> Result<Self::Reply> {
+        call.each(|slot| Ok(slot.lock().stages().flat_map(Stage::rejects).cloned().collect()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 pub(super) struct Progresses(BuildId);
 
 impl Errand for Progresses {
@@ -183,6 +197,13 @@ impl CellSource for Everywhere<'_> {
 
     fn rejects(&self, index: BuildId) -> Result<Vec<Vec<Reject>>> {
         self.ask_each(self.topic_of(index), &Rejects(index))
+    }
+
+    fn stream_rejects(&self) -> Result<Vec<StreamReject>> {
+        let stages = self.tasks.builds.catalog.stages.values().filter(|stage| stage.is_live);
+        let topics: BTreeSet<_> = stages.map(|stage| &stage.input).collect();
+        let of_topics = topics.into_iter().map(|topic| self.ask_each(topic, &StreamRejects));
+        Ok(of_topics.collect::<Result<Vec<_>>>()?.concat().concat())
     }
 
     fn status(&self) -> Result<Status> {

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::errand::Everywhere;
 use super::{Engine, Outcome, Stop, Tasks};
-use crate::store::{BuildId, Catalog, Command, Edition};
+use crate::store::{BuildId, Catalog, Command, Edition, Role};
 use crate::time::{self, Micros};
 
 impl Engine {
@@ -42,6 +42,9 @@ impl Engine {
         let tasks = self.tasks();
         let (builds, catalog) = (&tasks.builds, &tasks.builds.catalog);
         let branch = catalog.branches.contains_key(name).then(|| name.to_owned());
+        if branch.is_none() && catalog.stages.values().any(|stage| stage.name == name && !stage.is_live) {
+            return self.drop_stages(&tasks, name, confirmed);
+        }
         let doomed = if branch.is_some() { only_in_branch(catalog, name) } else { former_builds(catalog, name)? };
         if confirmed {
             self.change(&tasks, Command::Drop { branch, builds: doomed })?;
@@ -64,6 +67,29 @@ impl Engine {
             lines.push("`rekap rollback` will no longer reach the pipelines that used it".to_owned());
         }
         Ok(Outcome::of(lines))
+    }
+
+    /// Those of a retired stream or table, with their internal topics.
+    fn drop_stages(&self, tasks: &Tasks, name: &str, confirmed: bool) -> Result<Outcome> {
+        let stages = &tasks.builds.catalog.stages;
+        let mut doomed = stages.clone();
+        doomed.retain(|_, stage| stage.name == name && !stage.is_live);
+        let internal = doomed.values().filter(|stage| matches!(stage.role, Role::Send | Role::Archive));
+        let topics: Vec<_> = internal.map(|stage| &stage.output).collect();
+        if let Some((_, reader)) =
+            stages.iter().find(|(id, stage)| !doomed.contains_key(id) && topics.contains(&&stage.input))
+        {
+            bail!("the retired stream {} has joined {name}; drop it first", reader.name);
+        }
+        if !confirmed {
+            let lines = topics.iter().map(|topic| format!("the topic {topic} will be deleted"));
+            let first =
+                format!("the retired state of {name} will be deleted, so that a rollback starts it from then on");
+            return Ok(Outcome::of([first].into_iter().chain(lines).collect()));
+        }
+        self.change(tasks, Command::Drop { branch: None, builds: doomed.keys().copied().collect() })?;
+        topics.into_iter().try_for_each(|topic| self.log.delete(topic))?;
+        Ok(Outcome::of(vec![format!("dropped {name}")]))
     }
 
     fn change(&self, seen: &Tasks, command: Command) -> Result<()> {

@@ -13,7 +13,8 @@ use super::Tasks;
 use super::errand::{Call, Errand, Everywhere};
 use crate::log::Place;
 use crate::operator::Task;
-use crate::query::{Builds, PartitionStatus, Status, SummaryStatus};
+use crate::operator::stream::Stage;
+use crate::query::{Builds, PartitionStatus, Status, StreamStatus, SummaryStatus};
 use crate::store::{BuildId, Catalog, Edition};
 use crate::time::{self, Micros, SECOND};
 
@@ -29,6 +30,7 @@ struct Glance {
     waiting_since: Option<Micros>,
     checkpointed_at: Micros,
     gaps: Vec<String>,
+    streams: Vec<StreamStatus>,
     /// The event times that each build holds.
     held: Vec<(BuildId, Range<Micros>)>,
 }
@@ -54,6 +56,7 @@ pub(super) struct Sight {
     held: Vec<(BuildId, Range<Micros>)>,
     stored_bytes: BTreeMap<BuildId, u64>,
     gaps: Vec<String>,
+    streams: Vec<StreamStatus>,
     pub log_error: Option<String>,
     pub worker: Option<WorkerStatus>,
     pub replay: Option<ReplayProgress>,
@@ -90,7 +93,15 @@ impl Glance {
         let checkpointed_at =
             task.checkpointed_at.or(before.map(|before| before.checkpointed_at)).unwrap_or_else(time::now);
         let gaps = task.ledgers().flat_map(|ledger| ledger.gaps.iter().cloned()).collect();
-        Glance { partition, waiting_since: task.waiting_since(), checkpointed_at, gaps, held: held.collect() }
+        let of_stream = |stage: &Stage| StreamStatus {
+            stream: stage.plan().entry.name.clone(),
+            topic: task.topic.clone(),
+            partition: task.partition,
+            watermark_micros: stage.watermark(),
+            counts: stage.counts(),
+        };
+        let streams = task.stages().map(of_stream).collect();
+        Glance { partition, waiting_since: task.waiting_since(), checkpointed_at, gaps, streams, held: held.collect() }
     }
 }
 
@@ -125,6 +136,7 @@ impl Errand for Look {
                 ..glance.partition.clone()
             });
             sight.held.extend(glance.held.iter().filter(|(_, times)| !times.is_empty()).cloned());
+            sight.streams.extend(glance.streams.iter().cloned());
             sight.gaps.extend(glance.gaps.iter().cloned());
         }
         drop(glances);
@@ -191,6 +203,7 @@ pub(super) fn status_of(builds: &Builds, sights: &[Sight]) -> Result<Status> {
         pipeline: builds.view(None)?.pipeline.name.clone(),
         partitions,
         summaries: builds.catalog.builds.iter().filter_map(summary).collect(),
+        streams: sights.iter().flat_map(|sight| sight.streams.iter().cloned()).collect(),
         gaps: gaps.into_iter().collect(),
         log_error: sights.iter().find_map(|sight| sight.log_error.clone()),
     })

@@ -11,10 +11,11 @@ use parking_lot::{Mutex, RwLock};
 use super::Ends;
 use super::cluster::{Cluster, Lease, Mark};
 use super::commit::mark_of;
+use super::outlet::Outlet;
 use super::slot::Slot;
 use super::status::Glances;
 use crate::log::{Place, Topic};
-use crate::operator::{FoldPlan, LanePlan, Ledger, Task};
+use crate::operator::{FoldPlan, LanePlan, Ledger, Task, TaskPlan};
 use crate::pipeline::Summary;
 use crate::query::Builds;
 use crate::store::{BuildId, Store};
@@ -36,13 +37,16 @@ pub struct Tasks {
     pub(super) glances: Arc<Glances>,
     /// How many tasks have been opened.
     pub(super) openings: AtomicUsize,
-    lanes: BTreeMap<String, Vec<LanePlan>>,
+    /// The way to the log for streams, where there is no cluster.
+    pub(super) outlet: Option<Arc<Outlet>>,
+    /// By topic.
+    plans: BTreeMap<String, TaskPlan>,
     slots: RwLock<BTreeMap<Place, Arc<Slot>>>,
 }
 
 impl Tasks {
     /// Every build that folds, as of its last checkpoint.
-    pub(super) fn stored(store: Arc<Store>, cluster: Option<Arc<Cluster>>) -> Result<Tasks> {
+    pub(super) fn stored(store: Arc<Store>, cluster: Option<Arc<Cluster>>, outlet: Arc<Outlet>) -> Result<Tasks> {
         let builds = Builds::plan(store.catalog())?;
         let mut members = Vec::new();
         if builds.catalog.live.is_some() {
@@ -60,11 +64,20 @@ impl Tasks {
             .iter()
             .filter(|(id, build)| !build.is_dormant && members.iter().all(|(known, _)| known != *id));
         members.extend(others.map(|(&id, _)| (id, builds.summary(id).clone())).collect::<Vec<_>>());
-        let tasks = Tasks { are_live: true, ..Tasks::new(store, cluster, builds, members, current)? };
+        let mut tasks =
+            Tasks { are_live: true, outlet: Some(outlet), ..Tasks::new(store, cluster, builds, members, current)? };
+        for stage in tasks.builds.stages()? {
+            let TaskPlan { lanes, stages } = tasks.plans.entry(stage.entry.input.clone()).or_default();
+            let source = stage.stream.as_ref().filter(|_| stage.reads_events()).map(|stream| &stream.source);
+            let lane = source.and_then(|source| lanes.iter_mut().find(|lane| Arc::ptr_eq(&lane.source, source)));
+            lane.map_or(stages, |lane| &mut lane.stages).push(stage);
+        }
         let mut places = BTreeSet::from_iter(tasks.cluster.iter().flat_map(|cluster| cluster.holdings.restored()));
-        for (topic, lanes) in tasks.lanes.iter().filter(|_| tasks.cluster.is_none()) {
-            for build in lanes.iter().flat_map(|lane| &lane.folds).map(|fold| fold.build) {
-                let at_first = tasks.builds.catalog.origins.get(&build).map_or(0, |origin| origin.offsets.len() as i32);
+        for (topic, plan) in tasks.plans.iter().filter(|_| tasks.cluster.is_none()) {
+            let builds = plan.builds().map(|build| (build, tasks.builds.catalog.origins.get(&build)));
+            for (build, origin) in builds.chain(plan.all_stages().map(|stage| (stage.build, Some(&stage.entry.origin))))
+            {
+                let at_first = origin.map_or(0, |origin| origin.offsets.len() as i32);
                 let partitions = tasks.store.cursor().partitions(build)?.into_iter().chain(0..at_first);
                 places.extend(partitions.map(|partition| (topic.clone(), partition)));
             }
@@ -82,9 +95,10 @@ impl Tasks {
         members: Vec<(BuildId, Arc<Summary>)>,
         current: usize,
     ) -> Result<Tasks> {
-        let mut lanes = BTreeMap::<_, Vec<LanePlan>>::new();
+        let mut plans = BTreeMap::<_, TaskPlan>::new();
         for (position, (build, summary)) in members.into_iter().enumerate() {
-            let (lanes, is_current) = (lanes.entry(summary.source.topic.clone()).or_default(), position < current);
+            let (lanes, is_current) =
+                (&mut plans.entry(summary.source.topic.clone()).or_default().lanes, position < current);
             let own = lanes
                 .iter()
                 .position(|lane| Arc::ptr_eq(&lane.source, &summary.source))
@@ -97,7 +111,7 @@ impl Tasks {
             };
             let (lane, summary) = own.or_else(shared).unwrap_or((lanes.len(), summary));
             if lane == lanes.len() {
-                lanes.push(LanePlan { source: summary.source.clone(), folds: Vec::new() });
+                lanes.push(LanePlan { source: summary.source.clone(), folds: Vec::new(), stages: Vec::new() });
             }
             lanes[lane].folds.push(Arc::new(FoldPlan::new(build, summary, is_current)?));
         }
@@ -111,14 +125,15 @@ impl Tasks {
             store,
             builds,
             cluster,
-            lanes,
+            outlet: None,
+            plans,
         })
     }
 
     /// Takes over what `before`, which is committed, knew and has not stored. Those tasks are closed.
     pub(super) fn succeed(&mut self, before: &Tasks) {
         (self.log_errors, self.glances) = (before.log_errors.clone(), before.glances.clone());
-        self.log_errors.lock().retain(|topic, _| self.lanes.contains_key(topic));
+        self.log_errors.lock().retain(|topic, _| self.plans.contains_key(topic));
         for old in before.all() {
             old.close();
             self.get(&old.place).inspect(|new| new.lock().succeed(&mut old.lock()));
@@ -126,11 +141,11 @@ impl Tasks {
     }
 
     pub fn topics(&self) -> Vec<String> {
-        self.lanes.keys().cloned().collect()
+        self.plans.keys().cloned().collect()
     }
 
     pub(super) fn reads(&self, topic: &str) -> bool {
-        self.lanes.contains_key(topic)
+        self.plans.contains_key(topic)
     }
 
     pub fn all(&self) -> Vec<Arc<Slot>> {
@@ -155,7 +170,7 @@ impl Tasks {
     ) -> Result<Option<Arc<Slot>>> {
         let lease = self.cluster.as_ref().map_or(Some(Arc::default()), |cluster| cluster.holdings.lease(place));
         let (None, Some(lease)) = (self.get(place), lease) else { return Ok(self.get(place)) };
-        let task = Task::open(&self.lanes[&place.0], place.1, first_offset, ledger, &self.store)?;
+        let task = Task::open(&self.plans[&place.0], place, first_offset, ledger, &self.store)?;
         Ok(Some(self.add(Slot::new(task, lease))))
     }
 
@@ -167,15 +182,15 @@ impl Tasks {
 
     /// A build without state begins at its origin. A partition that is newer than that is read from offset 0,
     /// so that records it has already lost are a gap.
-    fn live_task(&self, (topic, partition): &Place) -> Result<Task> {
+    fn live_task(&self, place @ (topic, partition): &Place) -> Result<Task> {
         let origin = |build| self.builds.catalog.origins.get(&build);
         let first_offset = |build| origin(build).and_then(|origin| origin.offsets.get(*partition as usize));
-        let builds = self.lanes[topic].iter().flat_map(|lane| &lane.folds).map(|fold| fold.build);
+        let builds = self.plans[topic].builds();
         let topic_id = builds.filter(|build| first_offset(*build).is_some()).find_map(origin);
         let ledger =
             Ledger { topic_id: topic_id.map(|at| at.topic_id.clone()).unwrap_or_default(), ..Ledger::default() };
         let first_offset = |build| first_offset(build).copied().unwrap_or(0);
-        Task::open(&self.lanes[topic], *partition, &first_offset, &ledger, &self.store)
+        Task::open(&self.plans[topic], place, &first_offset, &ledger, &self.store)
     }
 
     fn open_live(&self, place: &Place) -> Result<()> {
@@ -238,6 +253,16 @@ impl Tasks {
             survey(&mut slot.lock(), topic, accepts_gap);
         }
         Ok(())
+    }
+
+    /// Tells the streams of the tasks that have reached their `ends`.
+    pub(super) fn end_inputs(&self, ends: &Ends) {
+        for (slot, end) in ends.iter().filter_map(|(place, end)| Some((self.get(place)?, end))) {
+            let (_turn, mut task) = (slot.turn.lock(), slot.lock());
+            if task.next_offset() >= *end && task.stalled.is_none() {
+                task.end_input(time::now());
+            }
+        }
     }
 
     /// How many offsets have been read, and how many there are to read up to `ends`: counting from where

@@ -15,6 +15,9 @@ use crate::operator::Tally;
 use crate::time;
 
 const READ_WAIT: Duration = Duration::from_millis(20);
+/// Between commits of the streams' output: once a thread has caught up, and while it is behind.
+const OUTPUT_INTERVAL: Duration = Duration::from_millis(50);
+const CATCHING_UP_OUTPUT_INTERVAL: Duration = Duration::from_secs(1);
 /// What a part of a batch may add to memory however small the budget, for all threads together.
 const LEAST_PART_BYTES: usize = 32 << 20;
 
@@ -27,6 +30,7 @@ struct Held {
     memory_bytes: usize,
     /// How much that is expected to grow with each of the next records.
     bytes_per_record: usize,
+    has_stages: bool,
     is_followed: bool,
     is_finished: bool,
 }
@@ -36,6 +40,7 @@ pub struct FoldThread<'a> {
     held: BTreeMap<Feed, Held>,
     next_feed: Feed,
     tally: Tally,
+    last_output: Instant,
 }
 
 impl<'a> FoldThread<'a> {
@@ -46,8 +51,16 @@ impl<'a> FoldThread<'a> {
         }
         let (log, buffer_bytes) = (&drive.engine.log, drive.share(drive.engine.settings.budget.readers()));
         let mut reader = if drive.ends.is_some() { log.reader(buffer_bytes) } else { log.follower(buffer_bytes) }?;
-        let (mut thread, mut last_checkpoint) =
-            (FoldThread { drive, held: BTreeMap::new(), next_feed: 0, tally: Tally::default() }, Instant::now());
+        let (mut thread, mut last_checkpoint) = (
+            FoldThread {
+                drive,
+                held: BTreeMap::new(),
+                next_feed: 0,
+                tally: Tally::default(),
+                last_output: Instant::now(),
+            },
+            Instant::now(),
+        );
         while !drive.should_stop() {
             match assignments.try_recv() {
                 Ok(assignment) => {
@@ -66,6 +79,7 @@ impl<'a> FoldThread<'a> {
             }
             thread.checkpoint(&over, Trigger::End)?;
             thread.held.retain(|_, held| held.is_followed || held.slot.is_active());
+            thread.commit_due_output()?;
             if last_checkpoint.elapsed() >= drive.engine.settings.checkpoint_interval {
                 thread.checkpoint(&thread.feeds(), Trigger::Timer)?;
                 drive.tasks.store.seal()?;
@@ -88,10 +102,12 @@ impl<'a> FoldThread<'a> {
         if is_followed {
             reader.follow(feed, &task.topic, task.partition, task.next_offset())?;
         }
-        let bytes_per_record = task.most_bytes_per_record();
+        let (bytes_per_record, has_stages) = (task.most_bytes_per_record(), task.stages().next().is_some());
         drop(task);
-        self.held
-            .insert(feed, Held { slot, end, memory_bytes, bytes_per_record, is_followed, is_finished: !is_followed });
+        self.held.insert(
+            feed,
+            Held { slot, end, memory_bytes, bytes_per_record, has_stages, is_followed, is_finished: !is_followed },
+        );
         self.next_feed += 1;
         Ok(())
     }
@@ -108,8 +124,38 @@ impl<'a> FoldThread<'a> {
     }
 
     fn deliver_below(&mut self, feed: Feed, delivery: Delivery, end: i64) -> Result<()> {
-        let (Some(held), drive) = (self.held.get_mut(&feed), self.drive) else { return Ok(()) };
-        let (turn, mut task) = (held.slot.turn.lock(), held.slot.lock());
+        loop {
+            let is_done = self.fold(feed, delivery, end)?;
+            if self.held.get(&feed).is_some_and(|held| held.has_stages && held.slot.lock().is_full()) {
+                self.checkpoint(&[feed], Trigger::Output)?;
+            }
+            self.keep_to_budget()?;
+            if is_done {
+                return Ok(());
+            }
+        }
+    }
+
+    fn commit_due_output(&mut self) -> Result<()> {
+        let (waited, with_stages) = (self.last_output.elapsed(), self.held.iter().filter(|(_, held)| held.has_stages));
+        let is_behind = || with_stages.clone().any(|(_, held)| held.slot.lock().is_behind(time::now()));
+        if waited < OUTPUT_INTERVAL || (waited < CATCHING_UP_OUTPUT_INTERVAL && is_behind()) {
+            return Ok(());
+        }
+        let has_output = |(_, held): &(&Feed, &Held)| {
+            let _turn = held.slot.turn.lock();
+            held.slot.lock().has_output(time::now())
+        };
+        let feeds: Vec<_> = with_stages.filter(has_output).map(|(feed, _)| *feed).collect();
+        self.checkpoint(&feeds, Trigger::Output)?;
+        self.last_output = Instant::now();
+        Ok(())
+    }
+
+    /// False if the task needs the same delivery again.
+    fn fold(&mut self, feed: Feed, delivery: Delivery, end: i64) -> Result<bool> {
+        let (Some(held), drive, mut is_done) = (self.held.get_mut(&feed), self.drive, true) else { return Ok(true) };
+        let (_turn, mut task) = (held.slot.turn.lock(), held.slot.lock());
         match delivery {
             _ if held.is_finished || task.stalled.is_some() || !held.slot.is_active() => {}
             Delivery::Records(records) => {
@@ -121,7 +167,7 @@ impl<'a> FoldThread<'a> {
                     }
                 });
                 // Half a batch must never be committed.
-                applied.inspect_err(|_| held.slot.close())?;
+                is_done = applied.inspect_err(|_| held.slot.close())?;
                 let count = records.count_below(end).saturating_sub(records.count_below(next));
                 let grown = task.memory_bytes().saturating_sub(held.memory_bytes) / count.max(1);
                 held.bytes_per_record = grown.max(held.bytes_per_record / 2).min(task.most_bytes_per_record());
@@ -134,8 +180,7 @@ impl<'a> FoldThread<'a> {
         }
         held.is_finished = task.stalled.is_some() || task.next_offset() >= held.end;
         held.memory_bytes = task.memory_bytes();
-        drop((turn, task));
-        self.keep_to_budget()
+        Ok(is_done)
     }
 
     fn budget(&self) -> usize {
@@ -159,11 +204,17 @@ impl<'a> FoldThread<'a> {
     fn checkpoint(&mut self, feeds: &[Feed], trigger: Trigger) -> Result<()> {
         let (slots, started): (Vec<_>, _) =
             (feeds.iter().map(|feed| self.held[feed].slot.clone()).collect(), Instant::now());
-        let bytes = self.drive.tasks.commit(&slots, trigger != Trigger::Timer)?;
+        let bytes = match trigger {
+            Trigger::Output => self.drive.tasks.commit_output(&slots)?,
+            _ => self.drive.tasks.commit(&slots, trigger != Trigger::Timer)?,
+        };
         for feed in feeds {
             self.held.entry(*feed).and_modify(|held| {
                 let task = held.slot.lock();
-                (held.memory_bytes, held.bytes_per_record) = (task.memory_bytes(), task.most_bytes_per_record());
+                held.memory_bytes = task.memory_bytes();
+                if trigger != Trigger::Output {
+                    held.bytes_per_record = task.most_bytes_per_record();
+                }
             });
         }
         self.drive.engine.metrics.checkpointed(trigger, bytes, started.elapsed());

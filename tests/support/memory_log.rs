@@ -89,6 +89,10 @@ impl Log for MemoryLog {
         bail!("tests fill this log directly")
     }
 
+    fn delete(&self, _: &str) -> Result<()> {
+        bail!("tests fill this log directly")
+    }
+
     fn writer(&self, _: &str) -> Result<Box<dyn Writer>> {
         bail!("tests fill this log directly")
     }

@@ -2,13 +2,15 @@
 //!
 //! ```text
 //! frame  = crc32 of the rest: u32, frame length: u32, first offset: i64, time in ms: i64, count: u32, record…
-//! record = key length: u32, key, value length: u32, value        (a length of u32::MAX means none)
+//! record = [u32::MAX - 1, length: u32, headers], key length: u32, key, value length: u32, value
+//!          (a length of u32::MAX means none)
 //! ```
 
-use crate::log::Record;
+use crate::log::{Header, Record, write_headers};
 
 pub const HEADER_BYTES: usize = 28;
 const ABSENT: u32 = u32::MAX;
+const HAS_HEADERS: [u8; 4] = (u32::MAX - 1).to_le_bytes();
 
 /// A frame that is being filled.
 pub struct Draft {
@@ -23,7 +25,14 @@ impl Default for Draft {
 }
 
 impl Draft {
-    pub fn push(&mut self, key: Option<&[u8]>, value: Option<&[u8]>) {
+    pub fn push(&mut self, key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) {
+        if !headers.is_empty() {
+            self.bytes.extend([HAS_HEADERS; 2].as_flattened());
+            let start = self.bytes.len();
+            write_headers(headers.iter().copied(), &mut self.bytes);
+            let length = (self.bytes.len() - start) as u32;
+            self.bytes[start - 4..start].copy_from_slice(&length.to_le_bytes());
+        }
         for part in [key, value] {
             self.bytes.extend_from_slice(&part.map_or(ABSENT, |bytes| bytes.len() as u32).to_le_bytes());
             self.bytes.extend_from_slice(part.unwrap_or_default());
@@ -51,7 +60,7 @@ impl Draft {
     }
 }
 
-/// A frame whose checksum holds, as an iterator over its records.
+/// A frame whose checksum holds, as an iterator over its records and their headers.
 pub struct Frame<'a> {
     pub offsets: std::ops::Range<i64>,
     timestamp_ms: i64,
@@ -86,12 +95,17 @@ impl<'a> Frame<'a> {
 }
 
 impl<'a> Iterator for Frame<'a> {
-    type Item = Record<'a>;
+    type Item = (Record<'a>, &'a [u8]);
 
     #[inline]
-    fn next(&mut self) -> Option<Record<'a>> {
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut headers = &[][..];
+        if let Some(rest) = self.rest.strip_prefix(&HAS_HEADERS) {
+            self.rest = rest;
+            headers = self.part()??;
+        }
         let (key, value) = (self.part()?, self.part()?);
-        Some(Record { offset: self.offsets.next()?, timestamp_ms: Some(self.timestamp_ms), key, value })
+        Some((Record { offset: self.offsets.next()?, timestamp_ms: Some(self.timestamp_ms), key, value }, headers))
     }
 }
 

@@ -89,6 +89,19 @@ impl Log for EmbeddedLog {
         create().with_context(|| format!("cannot create {}", folder.display()))
     }
 
+    fn describe_settled(&self, topic: &str) -> Result<Option<Topic>> {
+        let folder = self.topic_folder(topic)?;
+        let Some(Description { partitions, .. }) = read_description(&folder)? else { return Ok(None) };
+        let _lock = writer::lock(&folder)?;
+        (0..partitions).try_for_each(|partition| PartitionFiles::open(&folder, partition, true)?.append(&mut [], 0))?;
+        self.describe(topic)
+    }
+
+    fn delete(&self, topic: &str) -> Result<()> {
+        let folder = self.topic_folder(topic)?;
+        fs::remove_dir_all(&folder).with_context(|| format!("cannot delete {}", folder.display()))
+    }
+
     fn writer(&self, topic: &str) -> Result<Box<dyn Writer>> {
         let folder = self.topic_folder(topic)?;
         let description = read_description(&folder)?.with_context(|| format!("there is no topic {topic}"))?;

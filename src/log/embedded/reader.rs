@@ -19,6 +19,7 @@ pub struct EmbeddedReader {
     next_turn: Feed,
     frame: Vec<u8>,
     records: Records,
+    keeps_headers: bool,
 }
 
 struct Cursor {
@@ -31,7 +32,14 @@ struct Cursor {
 
 impl EmbeddedReader {
     pub fn new(log: EmbeddedLog) -> EmbeddedReader {
-        EmbeddedReader { log, cursors: BTreeMap::new(), next_turn: 0, frame: Vec::new(), records: Records::default() }
+        EmbeddedReader {
+            log,
+            cursors: BTreeMap::new(),
+            next_turn: 0,
+            frame: Vec::new(),
+            records: Records::default(),
+            keeps_headers: false,
+        }
     }
 
     /// Whether the feed had anything to deliver.
@@ -48,7 +56,12 @@ impl EmbeddedReader {
         let turn_end = end.min(at.offset + RECORDS_PER_TURN);
         while at.offset < turn_end {
             let frame = cursor.files.read(at, &mut self.frame)?;
-            frame.filter(|record| record.offset >= cursor.first_offset).for_each(|record| self.records.push(record));
+            for (record, headers) in frame.filter(|(record, _)| record.offset >= cursor.first_offset) {
+                self.records.push(record);
+                if self.keeps_headers {
+                    self.records.push_headers(|out| out.extend(headers));
+                }
+            }
             if self.records.is_full() || at.offset >= turn_end {
                 let delivered = deliver(feed, Delivery::Records(&self.records));
                 self.records.clear();
@@ -72,6 +85,10 @@ impl Reader for EmbeddedReader {
 
     fn stop(&mut self, feed: Feed) {
         self.cursors.remove(&feed);
+    }
+
+    fn keep_headers(&mut self) {
+        self.keeps_headers = true;
     }
 
     fn read(&mut self, wait: Duration, deliver: &mut dyn FnMut(Feed, Delivery) -> Result<()>) -> Result<()> {

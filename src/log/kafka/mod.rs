@@ -153,6 +153,14 @@ impl Log for KafkaLog {
         self.create_topic(topic, partitions, None, &[])
     }
 
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn delete(&self, topic: &str) -> Result<()> {
+        self.delete_topic(topic)
+    }
+
     fn writer(&self, topic: &str) -> Result<Box<dyn Writer>> {
         Ok(Box::new(writer::KafkaWriter::new(self, topic)?))
     }

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
 use std::ops::RangeInclusive;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -16,7 +16,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 
 use super::{KafkaLog, Listener, consumer};
-use crate::log::{Delivery, Feed, Reader, Record, Records};
+use crate::log::{Delivery, Feed, Header, Reader, Record, Records, write_headers};
 
 /// Larger fetches are no faster. A broker sends a producer's batch whole, whatever was asked for.
 const FETCH_BYTES: RangeInclusive<usize> = 32_000..=1_000_000;
@@ -32,6 +32,7 @@ pub struct KafkaReader {
     queue: *mut rd_kafka_queue_t,
     feeds: HashMap<Partition, Feed>,
     records: Records,
+    keeps_headers: bool,
 }
 
 // SAFETY: librdkafka's handles may be used from any thread.
@@ -56,7 +57,7 @@ impl KafkaReader {
         let client = consumer(config, Listener::default())?;
         // SAFETY: the queue is destroyed in `drop`, before its client.
         let queue = unsafe { rd_kafka_queue_new(client.client().native_ptr()) };
-        Ok(KafkaReader { client, queue, feeds: HashMap::new(), records: Records::default() })
+        Ok(KafkaReader { client, queue, feeds: HashMap::new(), records: Records::default(), keeps_headers: false })
     }
 }
 
@@ -85,13 +86,23 @@ impl Reader for KafkaReader {
         }
     }
 
+    fn keep_headers(&mut self) {
+        self.keeps_headers = true;
+    }
+
     fn read(&mut self, wait: Duration, deliver: &mut dyn FnMut(Feed, Delivery) -> Result<()>) -> Result<()> {
         unsafe extern "C" fn on_message(message: *mut rd_kafka_message_t, drain: *mut c_void) {
             // SAFETY: `drain` is the value below, and the message lives until this returns.
             unsafe { (*drain.cast::<Drain>()).accept(&*message) }
         }
-        let mut drain =
-            Drain { feeds: &self.feeds, records: &mut self.records, deliver, current: (null_mut(), 0), result: Ok(()) };
+        let mut drain = Drain {
+            feeds: &self.feeds,
+            records: &mut self.records,
+            keeps_headers: self.keeps_headers,
+            deliver,
+            current: (null_mut(), 0),
+            result: Ok(()),
+        };
         // SAFETY: the callback runs only within this call, on this thread.
         unsafe {
             rd_kafka_consume_callback_queue(
@@ -117,10 +128,26 @@ impl Drop for KafkaReader {
     }
 }
 
+fn headers_of(message: &rd_kafka_message_t) -> impl Iterator<Item = Header<'_>> {
+    let (mut headers, found) = (null_mut(), rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR);
+    // SAFETY: the headers belong to the message, and each has a name and a value that is null or has its length.
+    unsafe {
+        let count =
+            if rd_kafka_message_headers(message, &mut headers) == found { rd_kafka_header_cnt(headers) } else { 0 };
+        (0..count).map(move |at| {
+            let (mut name, mut value, mut length) = (null(), null(), 0);
+            rd_kafka_header_get_all(headers, at, &mut name, &mut value, &mut length);
+            let value = if value.is_null() { &[][..] } else { std::slice::from_raw_parts(value.cast(), length) };
+            (CStr::from_ptr(name).to_str().unwrap_or_default(), value)
+        })
+    }
+}
+
 /// Gathers one call's messages into batches. After an error it delivers nothing more.
 struct Drain<'a> {
     feeds: &'a HashMap<Partition, Feed>,
     records: &'a mut Records,
+    keeps_headers: bool,
     deliver: &'a mut dyn FnMut(Feed, Delivery) -> Result<()>,
     /// Whose records are being gathered.
     current: Partition,
@@ -155,6 +182,9 @@ impl Drain<'_> {
             key,
             value,
         });
+        if self.keeps_headers {
+            self.records.push_headers(|out| write_headers(headers_of(message), out));
+        }
     }
 
     #[cold]

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{self, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext, PurgeConfig};
 use rdkafka::{ClientContext, Message};
 
 use super::{KafkaLog, Listener, settings_error};
-use crate::log::{Place, Writer};
+use crate::log::{Header, Place, Writer};
 
 const POLL_WAIT: Duration = Duration::from_millis(1);
 
@@ -78,10 +79,19 @@ impl Appender {
         (topic, partition): (&str, i32),
         key: Option<&[u8]>,
         value: Option<&[u8]>,
+        headers: &[Header],
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<()> {
+        let with = |all: OwnedHeaders, &(key, value): &Header| all.insert(message::Header { key, value: Some(value) });
         loop {
-            match self.producer.send(BaseRecord { key, payload: value, ..BaseRecord::to(topic).partition(partition) }) {
+            let headers = (!headers.is_empty())
+                .then(|| headers.iter().fold(OwnedHeaders::new_with_capacity(headers.len()), with));
+            match self.producer.send(BaseRecord {
+                key,
+                payload: value,
+                headers,
+                ..BaseRecord::to(topic).partition(partition)
+            }) {
                 Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => self.wait(is_wanted)?,
                 Err((error, _)) => return self.check().and(Err(error).with_context(|| failure(topic))),
                 Ok(()) => return Ok(()),
@@ -139,8 +149,14 @@ impl KafkaWriter {
 }
 
 impl Writer for KafkaWriter {
-    fn append(&mut self, partition: i32, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<()> {
-        self.appender.append((&self.topic, partition), key, value, &|| true)
+    fn append_with(
+        &mut self,
+        partition: i32,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: &[Header],
+    ) -> Result<()> {
+        self.appender.append((&self.topic, partition), key, value, headers, &|| true)
     }
 
     fn flush(&mut self) -> Result<()> {

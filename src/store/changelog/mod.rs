@@ -36,7 +36,7 @@ struct Manifest {
     /// Of the run that wrote it whole, and of those since.
     whole_bytes: u64,
     added_bytes: u64,
-    /// How often it has been emptied. Otherwise a unit never loses a cell.
+    /// How often it has been emptied. Otherwise a unit loses a key only by an empty value in a later run.
     emptyings: u32,
 }
 

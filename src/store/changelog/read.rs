@@ -39,8 +39,7 @@ impl<'a> Restorer<'a> {
         let is_usable = |had: &Stamp| had.changelog_id == end.changelog_id && had.next_offset <= end.next_offset;
         let (had, mut batch) = (store.stamp(place)?, WriteBatch::default());
         if !had.as_ref().is_some_and(is_usable) {
-            let known = catalog.all_builds().filter(|(_, build)| build.topic == place.0);
-            let known = known.map(|(&build, _)| Shelf { build, partition: place.1 });
+            let known = catalog.builds_on(&place.0).map(|build| Shelf { build, partition: place.1 });
             for shelf in store.logged_shelves(place)?.into_iter().chain(known) {
                 store.delete_any(&shelf.keys(), &mut batch)?;
                 store.delete_any(&keys::manifests(&place.0, &shelf.keys()), &mut batch)?;
@@ -122,7 +121,7 @@ impl<'a> Restorer<'a> {
         while let Some((group, value, rest)) = split_cell(unread) {
             key.truncate(unit.len());
             key.extend_from_slice(group);
-            self.batch.put(&key, value);
+            crate::store::set(&mut self.batch, &key, value);
             unread = rest;
         }
         self.unfinished.drain(..self.unfinished.len() - unread.len());

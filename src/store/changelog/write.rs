@@ -82,6 +82,8 @@ impl Writer<'_, '_> {
             || changed.clone().map(|(key, value)| (8 + key.len() - unit.len() + value.len()) as u64).sum::<u64>();
         let is_all_here = before.pieces == 0 || is_emptied || unit.len() < keys::BUCKET_BYTES;
         let is_whole = is_all_here || before.added_bytes + bytes() + PIECE_OVERHEAD_BYTES >= before.whole_bytes / 2;
+        // A store that has missed a deletion learns of it by starting over.
+        let is_emptied = is_emptied || keys::loses_keys(unit);
         let fresh = Manifest { emptyings: before.emptyings + u32::from(is_emptied), ..Manifest::default() };
         let manifest = if is_whole { fresh } else { before };
         let mut run = Run { unit, id: fastrand::u32(..), first_piece: manifest.pieces, manifest };
@@ -97,6 +99,9 @@ impl Writer<'_, '_> {
     }
 
     fn add(&mut self, run: &mut Run, key: &[u8], value: &[u8]) -> Result<()> {
+        if value.is_empty() && run.first_piece == 0 {
+            return Ok(());
+        }
         let key = &key[run.unit.len()..];
         self.cells.extend((key.len() as u32).to_le_bytes());
         self.cells.extend((value.len() as u32).to_le_bytes());

@@ -83,7 +83,7 @@ impl Cluster {
         Transactor::new(&self.kafka, &self.names.transactional_id(instance))
     }
 
-    /// Gives what to store with each change. Doing it again is harmless until that has been stored.
+    /// Gives what to store with each change. After a failure it can be done again for those whose leases last.
     pub(super) fn transact(&self, changes: &[&Change], is_fenced: bool) -> Result<Vec<Notes>> {
         let mut idle = self.transactor.lock();
         let transactor = idle.take().map_or_else(|| self.transactor_of(&self.instance), Ok)?;
@@ -91,11 +91,16 @@ impl Cluster {
         let still_owns = || changes.iter().all(|change| change.lease.is_valid());
         let transact = || {
             let (appender, mut notes, mut claims) = (transactor.begin()?, Vec::new(), Commits::new());
+            for outbox in changes.iter().flat_map(|change| &change.checkpoint.outputs) {
+                outbox.send(|own, headers| {
+                    appender.append((&outbox.topic, own.partition), own.key, own.value, headers, &still_owns)
+                })?;
+            }
             for change in changes {
                 let (topic, partition) = self.names.changelog_place(change.place);
                 let mut append = |key: &[u8], value: Option<&[u8]>| {
                     bytes.set(bytes.get() + key.len() + value.map_or(0, <[u8]>::len));
-                    appender.append((&topic, partition), Some(key), value, &still_owns)
+                    appender.append((&topic, partition), Some(key), value, &[], &still_owns)
                 };
                 notes.push(changelog::write(
                     change.checkpoint,
@@ -116,7 +121,12 @@ impl Cluster {
             if is_fenced {
                 transactor.fence(&self.group, &claims, still_owns)?;
             }
-            transactor.commit().map(|()| notes)
+            // A commit that fails may yet have gone through, and then only the changelog can tell.
+            let with_output = changes.iter().filter(|change| !change.checkpoint.outputs.is_empty());
+            transactor
+                .commit()
+                .inspect_err(|_| with_output.for_each(|change| change.lease.end_within(Duration::ZERO)))?;
+            Ok(notes)
         };
         let notes = transact();
         if notes.is_ok() {

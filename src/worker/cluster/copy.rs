@@ -98,9 +98,9 @@ impl Cluster {
         self.propose(|_| Ok(()))?;
         self.check_topics()?;
         self.store.forget_changelogs()?;
-        for (&build, entry) in self.store.catalog().all_builds() {
+        for (build, topic) in self.store.catalog().all_builds() {
             for partition in self.store.cursor().partitions(build)? {
-                let place = (entry.topic.clone(), partition);
+                let place = (topic.clone(), partition);
                 let send = |entries| {
                     ensure!(!stop(), "the upload was interrupted; the next run does it again");
                     let checkpoint = Checkpoint { shelves: vec![entries], ..Checkpoint::default() };

@@ -46,7 +46,7 @@ impl Cluster {
 
     pub(super) fn create_changelog(&self, source: &str) -> Result<Topic> {
         let mut stored = 1;
-        for (&build, _) in self.store.catalog().all_builds().filter(|(_, build)| build.topic == source) {
+        for build in self.store.catalog().builds_on(source) {
             stored = self.store.cursor().partitions(build)?.last().map_or(stored, |last| stored.max(last + 1));
         }
         let partitions = self.kafka.describe(source)?.map_or(stored, |topic| stored.max(topic.partitions.len() as i32));
@@ -56,6 +56,11 @@ impl Cluster {
             self.kafka.grow_topic(&self.names.changelog(source), partitions)?;
         }
         Ok(changelog)
+    }
+
+    /// One that `is_lasting` never forgets a record.
+    pub fn create_for_stream(&self, topic: &str, partitions: i32, is_lasting: bool) -> Result<Topic> {
+        self.create(topic, partitions, if is_lasting { &CATALOG_SETTINGS } else { &[] })
     }
 
     /// Unless it exists, as it may where only an administrator creates topics.
@@ -151,7 +156,10 @@ impl Cluster {
     /// only names them.
     pub fn drop_pipeline(&self, confirmed: bool) -> Result<Vec<String>> {
         let (name, catalog) = (&self.names.0, self.names.catalog());
-        let mut topics = self.kafka.topics_named(&self.names.changelog(""))?;
+        let mut topics = Vec::new();
+        for kind in ["changelog", "regroup", "versions"] {
+            topics.extend(self.kafka.topics_named(&format!("{name}-rekap-{kind}-"))?);
+        }
         let (found, is_linked) = (self.kafka.describe(&catalog)?, self.link.lock().is_some());
         ensure!(
             !is_linked || found.as_ref().is_none_or(|found| found.id == self.catalog_id()),

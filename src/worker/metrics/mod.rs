@@ -3,6 +3,7 @@
 mod cluster;
 mod exported;
 mod scrape;
+mod streams;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -23,9 +24,11 @@ pub enum Trigger {
     Timer,
     Memory,
     End,
+    /// Of the streams' output alone.
+    Output,
 }
 
-const TRIGGERS: [&str; 3] = ["timer", "memory", "end"];
+const TRIGGERS: [&str; 4] = ["timer", "memory", "end", "output"];
 const SERVED: [&str; 4] = ["summary", "log", "estimate", "refused"];
 
 pub struct Metrics {

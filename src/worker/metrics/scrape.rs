@@ -8,7 +8,7 @@ use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
 use crate::query::PartitionStatus;
 use crate::worker::Engine;
 
-pub(super) struct Gauges(Registry);
+pub(super) struct Gauges(pub Registry);
 
 impl Gauges {
     /// Each series is its label values and its value.
@@ -144,6 +144,7 @@ impl Engine {
             replay.and_then(|at| at.remaining_seconds),
         )?;
 
+        super::streams::add_to(&gauges, &status.streams)?;
         self.metrics.exported.add_to(&gauges, pipeline)?;
         let sources: Vec<_> = pipeline.sources.iter().map(|source| source.name.as_str()).collect();
         Ok(TextEncoder::new().encode_to_string(&self.metrics.gather(&gauges.0, &sources)?)?)

@@ -15,6 +15,16 @@ impl Everywhere<'_> {
         let mut lines = Vec::new();
         for source in plan.sources.iter().filter(|source| source.needs_reading()) {
             let (name, zone) = (&source.index.source.topic, source.index.source.spelling.zone);
+            if pipeline.streams.iter().any(|stream| stream.topic == *name) && self.engine.log.describe(name)?.is_none()
+            {
+                lines.extend(
+                    source
+                        .summaries
+                        .iter()
+                        .map(|(summary, _)| format!("{}: new; built as {name} is written", summary.name)),
+                );
+                continue;
+            }
             let topic = self.engine.log.existing(name)?;
             let seam = source.counted_by.map_or(Ok(Micros::MIN), |index| self.expected_seam(index, &topic))?;
             for (summary, action) in &source.summaries {
@@ -42,6 +52,7 @@ impl Everywhere<'_> {
         if lines.is_empty() {
             lines.push("a replay would read nothing".to_owned());
         }
+        lines.extend(self.engine.stream_changes(&pipeline)?.into_iter().map(|(line, _)| line));
         Ok(Outcome::of(plan.unbuilt_lines().chain(lines).collect()))
     }
 }

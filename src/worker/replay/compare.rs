@@ -146,7 +146,7 @@ impl Staging<'_> {
             let Some(slot) = self.live.get(&(summary.source.topic.clone(), old.partition)) else { continue };
             let (_turn, mut checkpoint) = (slot.turn.lock(), Checkpoint::default());
             let save = |checkpoint| {
-                let saved = self.live.save(&[(&slot, checkpoint, None)]);
+                let saved = self.live.save(vec![(&slot, checkpoint, None)]);
                 slot.lock().fold_mut(old.build).forget_editions();
                 saved
             };

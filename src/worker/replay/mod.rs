@@ -64,6 +64,9 @@ impl Engine {
                 pipeline.summaries.iter().map(|summary| format!("{}: built", summary.name)).collect(),
             ));
         }
+        let file = order.sql.as_deref().map(Pipeline::plan).transpose()?;
+        let of_streams = file.as_ref().map_or(Ok(Vec::new()), |file| self.stream_changes(file))?;
+        file.iter().try_for_each(|file| self.create_outputs(file))?;
         let (fingerprint, mut is_first) = (self.tasks().fingerprint, true);
         let outcome = self.settled(stop, |all| {
             ensure!(all.tasks.fingerprint == fingerprint, "the pipeline was changed during the replay; run it again");
@@ -78,7 +81,11 @@ impl Engine {
             self.release_everywhere();
             outcome
         });
-        outcome.map_err(|error| if stop() { anyhow::anyhow!(staging::INTERRUPTED) } else { error })
+        let mut outcome =
+            outcome.map_err(|error| if stop() { anyhow::anyhow!(staging::INTERRUPTED) } else { error })?;
+        let when = if order.branch.is_some() { "once it is promoted, " } else { "" };
+        outcome.lines.extend(of_streams.into_iter().map(|(line, _)| format!("{when}{line}")));
+        Ok(outcome)
     }
 
     /// Also has every worker take up the latest catalog, so that an order's effect shows once it returns.
