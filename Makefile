@@ -52,6 +52,7 @@ bench: build test-tools
 	$(KAFKA) $(PYTHON) benches/operations.py
 	$(KAFKA) $(PYTHON) benches/cluster.py
 	$(KAFKA) $(PYTHON) benches/queries.py
+	$(KAFKA) $(PYTHON) benches/streams.py
 	benches/peers/run $(BENCH)
 
 build-tools:

@@ -21,6 +21,14 @@ CREATE SOURCE sales (ts TIMESTAMP, city TEXT, n BIGINT, x DOUBLE) WITH (topic = 
 CREATE SUMMARY by_city WITH (tilt = '1 minute for 2 hours, 1 hour') AS
 SELECT _partition, city, count(*), sum(n), sum(x), stddev(x), approx_distinct(n), approx_quantile(x, 0.5), approx_top_k(n % 500, 3)
 FROM sales GROUP BY 1, 2;";
+/// The calm worker lacks these.
+const STREAMS: &str = "
+CREATE STREAM tenths AS SELECT _partition AS p, n FROM sales WHERE n % 10 = 0;
+CREATE STREAM once WITH (unique_key = 'n', unique_for = '1 hour') AS SELECT n FROM sales;
+CREATE STREAM minutes WITH (lateness = '1 hour') AS
+SELECT count(*) AS events, sum(n) AS total FROM tumble(sales, ts, INTERVAL '1 minute') GROUP BY window_start, city;
+CREATE STREAM visits WITH (lateness = '1 hour') AS
+SELECT count(*) AS events, sum(n) AS total FROM session(sales, ts, INTERVAL '10 seconds') GROUP BY window_start, n % 50;";
 const EXTRA: &str = "CREATE SUMMARY extra AS SELECT max(n + {number}) FROM sales;";
 const TOTALS: &str = "SELECT count(*), sum(n) FROM sales GROUP BY _partition ORDER BY _partition";
 const EVERYTHING: &str = "
@@ -145,8 +153,10 @@ impl Chaos<'_> {
                 "broker restarts"
             }
             _ => {
-                let (site, edit) =
-                    (&self.sites[worker], format!("{PIPELINE}{}", EXTRA.replace("{number}", &kind.to_string())));
+                let (site, edit) = (
+                    &self.sites[worker],
+                    format!("{PIPELINE}{STREAMS}{}", EXTRA.replace("{number}", &kind.to_string())),
+                );
                 let order = if kind < 18 { vec!["replay"] } else { vec!["replay", site.file("edit.sql", &edit)] };
                 let url = rekap::store::Directory::new(site.data()).worker_url();
                 self.replays
@@ -208,6 +218,38 @@ impl Chaos<'_> {
                 assert!(rows.unwrap().0 == self.calm.rows(&sql), "worker {worker} differs from the calm one");
             }
         }
+        self.judge_streams(sent);
+    }
+
+    fn judge_streams(&mut self, sent: i64) {
+        let (calm, partitions) = (self.calm, PARTITIONS as i64);
+        let rows = |stream: &str| {
+            let rows = calm.last_values(&format!("{}-{stream}", calm.topic));
+            Vec::from_iter(rows.iter().map(|row| serde_json::from_str::<BTreeMap<String, i64>>(row).unwrap()))
+        };
+        let mut await_rows = |stream: &str, count: i64, size: fn(&BTreeMap<String, i64>) -> i64| {
+            eventually(&format!("{stream} has every event"), || {
+                self.revive();
+                rows(stream).iter().map(size).sum::<i64>() >= count
+            });
+            rows(stream)
+        };
+        for (stream, count) in [("tenths", sent / 10 * partitions), ("once", sent)] {
+            let rows = await_rows(stream, count, |_| 1);
+            assert!(
+                rows.len() as i64 == count && rows.windows(2).all(|pair| pair[0] != pair[1]),
+                "{stream} repeats a row"
+            );
+        }
+        for stream in ["minutes", "visits"] {
+            await_rows(stream, sent * partitions, |row| row["events"]);
+            // Partitions of the topic show a commit one after another.
+            eventually(&format!("{stream} adds up"), || {
+                let totals =
+                    rows(stream).iter().fold((0, 0), |sums, row| (sums.0 + row["events"], sums.1 + row["total"]));
+                totals == (sent * partitions, (0..sent).sum::<i64>() * partitions)
+            });
+        }
     }
 
     /// Deletes what is committed from the source, so that only the changelog can bring it back.
@@ -230,9 +272,10 @@ fn answers_stay_exact_under_faults() {
                 eventually("events are sent", || feed.sent.load(SeqCst) > 0);
                 let (_calm_worker, sites) =
                     (calm.start(PIPELINE, &["--standalone"]), [(); 3].map(|()| calm.colleague()));
-                sites[0].run(PIPELINE);
+                sites[0].run(&format!("{PIPELINE}{STREAMS}"));
                 // Small segments, so that the changelog is compacted while it is restored.
                 topic.hasten_compaction(&format!("{0}-rekap-changelog-{0}", calm.topic));
+                topic.hasten_compaction(&format!("{0}-rekap-changelog-{0}-rekap-regroup-8", calm.topic));
                 let (workers, replays, restarting_broker, counts) = Default::default();
                 let (feed, topic, calm) = (&feed, &topic, &calm);
                 let mut chaos =

@@ -22,4 +22,6 @@ mod security;
 mod simulation;
 mod sql_files;
 mod state;
+mod stream_simulation;
+mod streams;
 mod support;

@@ -112,7 +112,8 @@ fn the_rules_pass_their_tests_and_each_has_a_runbook_entry() {
 fn every_panel_has_data_and_alerts_tell_faults_from_health() {
     let site = Site::kafka();
     let topic = Topic::create(&site, 2, &[]);
-    let shop = std::fs::read_to_string(in_project("examples/shop.sql")).unwrap().replace("'sales'", "'{topic}'");
+    let shop = std::fs::read_to_string(in_project("examples/shop.sql")).unwrap().replace("'sales'", "'{topic}'")
+        + "CREATE STREAM busy AS SELECT count(*) FROM tumble(sales, ts, INTERVAL '1 second') GROUP BY window_start;";
     let worker = site.start(&shop, &["--checkpoint-interval", "300ms"]);
     eventually("the worker is ready", || worker.get("/readyz") == "ready\n");
     let prometheus = Prometheus::start(&site, &worker);
@@ -150,7 +151,7 @@ fn every_panel_has_data_and_alerts_tell_faults_from_health() {
     let mut dashboards = files_in(&in_project("grafana/dashboards"), ".json");
     // The tests of the Postgres protocol run this one.
     dashboards.retain(|path| !path.ends_with("history.json"));
-    assert_eq!(dashboards.len(), 4);
+    assert_eq!(dashboards.len(), 5);
     for path in dashboards {
         let dashboard: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         for panel in dashboard["panels"].as_array().unwrap() {

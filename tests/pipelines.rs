@@ -17,7 +17,7 @@ fn each_mistake_is_named_with_its_place() {
         ("CREATE PIPELINE p;", "", 1, "needs a name"),
         ("PIPELINE p;", "PIPELINE p", 2, "; at the end"),
         ("PIPELINE p", "PIPELINE \"a b\"", 1, "names its topics"),
-        ("SUMMARY", "VIEW", 4, "PIPELINE, SOURCE, SUMMARY, SAMPLE or METRIC"),
+        ("SUMMARY", "VIEW", 4, "PIPELINE, SOURCE, SUMMARY, SAMPLE, STREAM, TABLE or METRIC"),
         ("v BIGINT", "v BIGGINT", 2, "BIGGINT is not a type"),
         ("v BIGINT", "v DECIMAL(50, 2)", 2, "1 to 38 digits"),
         ("v BIGINT", "v BIGINT, V TEXT", 2, "already has a column v"),

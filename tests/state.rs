@@ -32,25 +32,31 @@ fn the_state_of_every_format_opens_whole() {
         assert_eq!(site.ok(&["query", &read("query.sql"), "--format", "json"]), read("answer.jsonl"));
         site.ok(&["verify"]);
         site.ok(&["rollback"]);
+        site.call_with(&["produce", "e"], br#"{"ts": "2024-02-02", "k": "a"}"#);
         site.ok(&["run", "--until-end"]);
+        if format >= 3 {
+            assert_mentions(&site.last_values("frozen-visits").concat(), r#"{"k":"a","n":2353,"#);
+        }
     }
 }
 
 #[test]
 fn a_migration_leaves_a_copy_first_and_survives_being_cut_short() {
     let site = site_with_sales();
-    let (directory, [create, origins]) = (Directory::new(site.data()), migrations::STEPS);
+    let (directory, newest) = (Directory::new(site.data()), migrations::STEPS.len());
+    let and_then = |step: migrations::Step| [&migrations::STEPS[..], &[step]].concat();
     let cut_short: migrations::Step = |db| {
         db.put(b"\xffhalf", b"done")?;
         anyhow::bail!("cut short")
     };
-    assert!(Store::open_with(&directory, 1 << 20, &[create, origins, cut_short]).is_err());
-    assert_eq!(fs::read_to_string(site.data().join("format")).unwrap(), "2");
-    let entries = Store::open_with(&directory, 1 << 20, &[create, origins, |db| Ok(db.put(b"\xffwhole", b"done")?)])
+    assert!(Store::open_with(&directory, 1 << 20, &and_then(cut_short)).is_err());
+    assert_eq!(fs::read_to_string(site.data().join("format")).unwrap(), newest.to_string());
+    let entries = Store::open_with(&directory, 1 << 20, &and_then(|db| Ok(db.put(b"\xffwhole", b"done")?)))
         .unwrap()
         .read_through()
         .unwrap();
-    let safety_copy = Store::open_to_read(&Directory::new(site.data().join("format-2-copy"))).unwrap().unwrap();
+    let safety_copy =
+        Store::open_to_read(&Directory::new(site.data().join(format!("format-{newest}-copy")))).unwrap().unwrap();
     assert_eq!(safety_copy.read_through().unwrap(), entries - 2);
 
     // To this release, the migrated state is now from a newer one.
@@ -62,10 +68,10 @@ fn a_migration_leaves_a_copy_first_and_survives_being_cut_short() {
     };
     let before = contents();
     for command in [&["query", TOTALS][..], &["run", "--until-end"], &["replay"]] {
-        assert_mentions(&site.fails(command), "format 3, from a newer release");
+        assert_mentions(&site.fails(command), &format!("format {}, from a newer release", newest + 1));
     }
     assert!(contents() == before);
-    site.ok(&["restore", "rekap-data/format-2-copy", "--replace"]);
+    site.ok(&["restore", &format!("rekap-data/format-{newest}-copy"), "--replace"]);
     assert_eq!(site.rows(TOTALS), totals(0..6000));
 }
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-from events import CACHE, Events
+from events import CACHE, PARTITIONS, Events
 from workloads import SQL_TYPES, WORKLOADS, totals_sql
 
 HERE = Path(__file__).parent
@@ -23,20 +23,31 @@ class Plan:
     totals: list[object] = field(default_factory=list)  # Empty when `timed` prints them.
 
 
-def rekap(name: str, events: Events, folder: Path, replay: bool = False) -> Plan:
-    work, binary = WORKLOADS[name], Path(os.environ.get("REKAP_BIN", "target/release/rekap")).resolve(strict=True)
+def rekap(name: str, events: Events, folder: Path, replay: bool = False) -> Plan | None:
+    work, pipeline = WORKLOADS[name], f"bench_{uuid.uuid4().hex[:8]}"
     sketches = ", approx_distinct(user_id), approx_quantile(latency_ms, 0.99), approx_top_k(product, 10)"
+    summary = f"""SUMMARY cells WITH (tilt = '1 {work.bucket}{work.tilt}') AS
+        SELECT {work.key}, count(*), sum(amount), min(amount), max(amount){sketches * work.sketches}
+        FROM sales GROUP BY {work.key}"""
     (folder / "pipeline.sql").write_text(f"""
-        CREATE PIPELINE bench_{uuid.uuid4().hex[:8]};
+        CREATE PIPELINE {pipeline};
         CREATE SOURCE sales ({", ".join(map(" ".join, work.columns(SQL_TYPES)))})
         WITH (topic = '{events.topic()}', event_time = 'ts');
-        CREATE SUMMARY cells WITH (tilt = '1 {work.bucket}{work.tilt}') AS
-        SELECT {work.key}, count(*), sum(amount), min(amount), max(amount){sketches * work.sketches}
-        FROM sales GROUP BY {work.key};""")
+        CREATE {f"STREAM out AS {work.stream}" if work.stream else summary};""")
     log = ["--brokers", events.brokers]
-    run = [binary, "run", "pipeline.sql", "--until-end", *log]
-    totals = [binary, "query", totals_sql(work, "sales"), "--format", "csv", "--scan-limit", 0, *log]
-    return Plan([binary, "replay", *log], run, totals) if replay else Plan(run, totals=totals)
+    run = [binary(), "run", "pipeline.sql", "--until-end", *log]
+    if work.stream:
+        return None if replay else Plan(run, totals=output_totals(events, f"{pipeline}-out"))
+    totals = [binary(), "query", totals_sql(work, "sales"), "--format", "csv", "--scan-limit", 0, *log]
+    return Plan([binary(), "replay", *log], run, totals) if replay else Plan(run, totals=totals)
+
+
+def binary() -> Path:
+    return Path(os.environ.get("REKAP_BIN", "target/release/rekap")).resolve(strict=True)
+
+
+def output_totals(events: Events, topic: str) -> list[object]:
+    return [sys.executable, "-B", HERE / "output_totals.py", binary(), events.brokers, topic]
 
 
 @cache
@@ -53,14 +64,21 @@ def classpath() -> str:
 
 def jvm(main: str, name: str, events: Events, _: Path) -> Plan | None:
     work = WORKLOADS[name]
-    if work.sketches and main != "FlinkCode":
+    if (work.sketches or work.stream) and main != "FlinkCode":
         return None
     java = ["java", "-Xms6g", "-Xmx6g", "-XX:+UseParallelGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"]
     job = [events.brokers, events.topic(), events.count, work.key, work.seconds, work.sketches]
-    return Plan([*java, "-Djava.io.tmpdir=.", "-cp", classpath(), main, *job])
+    java += ["-Djava.io.tmpdir=.", "-cp", classpath()]
+    if not work.stream:
+        return Plan([*java, main, *job])
+    topic = f"flink_{uuid.uuid4().hex[:8]}"
+    create = [binary(), "produce", topic, "/dev/null", "--partitions", PARTITIONS, "--brokers", events.brokers]
+    return Plan([*java, "FlinkStreams", *job, name, topic], create, output_totals(events, topic))
 
 
-def database(function: str, name: str, events: Events, _: Path, kafka: bool = False) -> Plan:
+def database(function: str, name: str, events: Events, _: Path, kafka: bool = False) -> Plan | None:
+    if WORKLOADS[name].stream:
+        return None
     source = [events.topic(), events.brokers, events.count] if kafka else [events.file()]
     return Plan([sys.executable, "-B", HERE / "databases.py", function, name, *source])
 

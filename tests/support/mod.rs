@@ -2,6 +2,7 @@
 
 pub mod brokers;
 pub mod cell;
+pub mod flaky_log;
 pub mod memory_log;
 pub mod site;
 pub mod topic;

@@ -201,6 +201,11 @@ impl Site {
         rows.map(|(_, rows)| rows.trim_end().to_owned()).ok_or(ended.stderr)
     }
 
+    /// A topic as a reader would hold it, in order: the records without a key, and each key's last value.
+    pub fn last_values(&self, topic: &str) -> Vec<String> {
+        last_values(&self.ok(&["consume", topic, "--until-end", "--keys"]))
+    }
+
     pub fn spawn(&self, arguments: &[&str]) -> Process {
         self.spawn_logged(arguments, "log.txt")
     }
@@ -262,6 +267,20 @@ impl Drop for Process {
         drop(self.child.kill());
         drop(self.child.wait());
     }
+}
+
+/// Of lines with a key, a tab and a value. No record may repeat its key's last, or bury a key that has no value.
+pub fn last_values(lines: &str) -> Vec<String> {
+    let (mut keyed, mut values) = (std::collections::BTreeMap::new(), Vec::new());
+    for (key, value) in lines.lines().map(|line| line.split_once('\t').unwrap()) {
+        match key {
+            "" => values.push(value),
+            _ => assert_ne!(keyed.insert(key, value).unwrap_or(""), value, "for {key}"),
+        }
+    }
+    values.extend(keyed.into_values().filter(|value| !value.is_empty()));
+    values.sort_unstable();
+    values.into_iter().map(str::to_owned).collect()
 }
 
 pub fn http() -> ureq::Agent {

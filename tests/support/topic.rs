@@ -103,6 +103,10 @@ impl Topic {
         block_on(self.admin.delete_records(&cuts, &AdminOptions::new())).unwrap();
     }
 
+    pub fn expire_all(&self) {
+        self.expire(&self.log.existing(&self.name).unwrap().ends());
+    }
+
     /// As Kafka's consumer-group tools see them; 0 where there is none.
     pub fn committed(&self, group: &str, partitions: usize) -> Vec<i64> {
         let consumer: BaseConsumer = self.config.clone().set("group.id", group).create().unwrap();
