@@ -110,7 +110,10 @@ fn rows_name_their_origin_and_a_bad_one_harms_no_other() {
         site.exits(3, &["run", site.file("p.sql", &with_stream("key = 'tag'", query)), "--until-end"]);
         let row = |offset, tag, share| {
             let value = format!(r#"{{"tag":"{tag}","again":"{tag}","share":{share}}}"#);
-            format!("rekap.topic={},rekap.partition=0,rekap.offset={offset}\t{tag}\t{value}", site.topic)
+            format!(
+                "rekap.topic={},rekap.partition=0,rekap.offset={offset},rekap.watermark=\t{tag}\t{value}",
+                site.topic
+            )
         };
         assert_eq!(
             lines(&site, "out", &["--headers", "--keys"]),
@@ -145,6 +148,61 @@ fn wrong_clocks_close_nothing_and_resting_partitions_hold_nothing_up() {
 }
 
 #[test]
+fn wrong_clocks_do_no_harm_further_down() {
+    let site = Site::embedded();
+    let pipeline = with_stream("", "SELECT ts, n, unnest(tags) AS tag FROM sales")
+        + "CREATE STREAM once WITH (unique_key = 'n', unique_for = '1 hour') AS SELECT ts, n FROM sales;
+           CREATE STREAM tagged AS SELECT count(*) AS n FROM tumble(out, ts, INTERVAL '1 year') GROUP BY window_start;
+           CREATE STREAM hours AS SELECT count(*) AS n FROM tumble(once, ts, INTERVAL '1 hour') GROUP BY window_start;
+           CREATE STREAM pairs AS SELECT * FROM once MATCH_RECOGNIZE (ORDER BY ts MEASURES b.n AS n
+             PATTERN (a b) WITHIN INTERVAL '1 day' DEFINE a AS n % 1001 = 1000, b AS n = PREV(n) + 1);";
+    let sale = |n: i64| {
+        let (time, tags) = if n % 200 == 7 { (n * 60 + 9_000_000, 12) } else { (n * 60, 1) };
+        json!({"ts": minute(time), "n": n, "tags": vec!["t"; tags]})
+    };
+    for round in 0..4 {
+        produce_to(&site, &site.topic, (round * 1001..(round + 1) * 1001).map(sale));
+        site.run(&pipeline);
+    }
+    assert_eq!(["tagged", "hours"].map(|stream| numbers(&site, stream).iter().sum::<i64>()), [4004 + 20 * 11, 4004]);
+    assert_eq!(numbers(&site, "pairs"), [1001, 2002, 3003]);
+}
+
+#[test]
+fn a_quiet_topic_that_is_on_time_does_not_wait_for_ten_more_records() {
+    let site = Site::embedded();
+    site.produce(&[], 1);
+    let _worker = site.start(&with_stream("wait = '3 seconds'", &HOURLY.replace("1 hour", "1 second")), &[]);
+    let is_written = |n| {
+        site.produce(&[json!({"ts": utc(rekap::time::now()), "n": n}).to_string()], 1);
+        std::thread::sleep(Duration::from_secs(2));
+        !lines(&site, "out", &[]).is_empty()
+    };
+    assert!((0..10).any(is_written));
+}
+
+#[test]
+fn an_edit_neither_fires_for_the_past_nor_reopens_what_was_freed() {
+    let site = Site::embedded();
+    site.produce(&sales(0..600), 1);
+    let pipeline = with_stream("lateness = '1 hour'", HOURLY)
+        + "CREATE STREAM once WITH (unique_key = 'n', unique_for = '1 hour') AS SELECT * FROM sales;
+           CREATE STREAM clean AS SELECT * FROM once;
+           CREATE STREAM alert WITH (start = 'now') AS SELECT n FROM clean;";
+    site.run(&pipeline);
+    site.ok(&["replay", site.file("p.sql", &pipeline.replace("lateness = '1 hour'", "lateness = '1 day'"))]);
+    site.produce(&[sales(5..6), sales(600..601)].concat(), 1);
+    let asked = site.exits(0, &["query", "SELECT count(*) FROM clean", "--scan-limit", "1000"]);
+    assert_mentions(&asked.stderr, "the stream once has 2 records to read");
+    site.exits(3, &["run", "--until-end"]);
+    assert_eq!((numbers(&site, "alert"), numbers(&site, "out")), (vec![600], [[1].as_slice(), &[60; 10]].concat()));
+
+    let changed = pipeline.replace("lateness = '1 hour'", "start = 'now'").replace("count(*)", "sum(n)");
+    site.ok(&["replay", site.file("p.sql", &changed)]);
+    assert_mentions(&site.fails(&["rollback"]), "cannot go on from the state");
+}
+
+#[test]
 fn a_changed_stream_carries_on_or_writes_a_new_topic() {
     Site::on_both_logs(|site| {
         let replay =
@@ -157,7 +215,7 @@ fn a_changed_stream_carries_on_or_writes_a_new_topic() {
         assert_mentions(&replay("", negated).stdout, "carries on");
         assert_eq!(numbers(&site, "out"), [-5, -4, 0, 1, 2, 3]);
 
-        assert_mentions(&replay("", HOURLY).stderr, "Give it a new topic");
+        assert_mentions(&replay("", HOURLY).stderr, "gives it a new topic");
         let elsewhere = format!("topic = '{}-hours'", site.pipeline());
         site.produce(&sales(6..70), 2);
         assert_mentions(&replay(&elsewhere, HOURLY).stdout, "no longer writes");

@@ -4,6 +4,7 @@ mod embedded;
 mod kafka;
 mod outbox;
 mod records;
+mod trace;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -13,9 +14,10 @@ pub use embedded::EmbeddedLog;
 pub use kafka::{
     Appender, Commits, Group, KafkaLog, Rebalance, Transactor, is_denial, is_unknown_member, partition_for_key,
 };
-pub use outbox::{Outbox, Outgoing, Position};
+pub use outbox::{Outbox, Outgoing};
 pub use records::{Record, Records, write_headers};
 use serde::{Deserialize, Serialize};
+pub use trace::{Position, Trace};
 
 /// The largest key and value that Rekap appends. Kafka's own limit is usually lower.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
@@ -110,7 +112,7 @@ pub trait Reader: Send {
     fn stop(&mut self, feed: Feed);
 
     /// From now on, records come with their [headers](Records::headers).
-    fn keep_headers(&mut self) {}
+    fn keep_headers(&mut self);
 
     /// Delivers what has arrived, in order for each feed, waiting up to `wait` if nothing has.
     fn read(&mut self, wait: Duration, deliver: &mut dyn FnMut(Feed, Delivery) -> Result<()>) -> Result<()>;

@@ -1,15 +1,10 @@
 //! Records that wait for a checkpoint to commit them.
 
-use std::io::Write;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Header;
+use super::{Header, Trace};
 use crate::packed::Packed;
-
-/// A record's partition and offset.
-pub type Position = (i32, i64);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Outbox {
@@ -26,7 +21,7 @@ struct Entry {
     partition: i32,
     has_key: bool,
     has_value: bool,
-    origin: Option<Position>,
+    trace: Option<Trace>,
 }
 
 #[derive(Clone, Copy)]
@@ -35,7 +30,7 @@ pub struct Outgoing<'a> {
     pub key: Option<&'a [u8]>,
     /// `None` is a tombstone.
     pub value: Option<&'a [u8]>,
-    pub origin: Option<Position>,
+    pub trace: Option<Trace>,
 }
 
 impl Outbox {
@@ -43,8 +38,8 @@ impl Outbox {
         Outbox { topic: topic.to_owned(), source_topic: source_topic.to_owned(), ..Outbox::default() }
     }
 
-    pub fn push(&mut self, Outgoing { partition, key, value, origin }: Outgoing) {
-        self.entries.push(Entry { partition, has_key: key.is_some(), has_value: value.is_some(), origin });
+    pub fn push(&mut self, Outgoing { partition, key, value, trace }: Outgoing) {
+        self.entries.push(Entry { partition, has_key: key.is_some(), has_value: value.is_some(), trace });
         self.keys.push(key.unwrap_or_default());
         self.values.push(value.unwrap_or_default());
     }
@@ -57,25 +52,16 @@ impl Outbox {
         self.entries.len() * size_of::<Entry>() + self.keys.bytes().len() + self.values.bytes().len()
     }
 
-    /// Hands `append` each record in order, with the headers that name its origin.
+    /// Hands `append` each record in order, with its headers.
     pub fn send(&self, mut append: impl FnMut(Outgoing, &[Header]) -> Result<()>) -> Result<()> {
-        let (mut partition_text, mut offset_text) = (Vec::new(), Vec::new());
+        let mut texts = Default::default();
         for (entry, (key, value)) in self.entries.iter().zip(self.keys.iter().zip(self.values.iter())) {
             let (key, value) = (entry.has_key.then_some(key), entry.has_value.then_some(value));
-            let record = Outgoing { partition: entry.partition, key, value, origin: entry.origin };
-            let Some((partition, offset)) = entry.origin else {
-                append(record, &[])?;
-                continue;
-            };
-            partition_text.clear();
-            offset_text.clear();
-            write!(partition_text, "{partition}")?;
-            write!(offset_text, "{offset}")?;
-            let topic = self.source_topic.as_bytes();
-            append(
-                record,
-                &[("rekap.topic", topic), ("rekap.partition", &partition_text), ("rekap.offset", &offset_text)],
-            )?;
+            let record = Outgoing { partition: entry.partition, key, value, trace: entry.trace };
+            match entry.trace {
+                Some(trace) => trace.with_headers(&self.source_topic, &mut texts, |headers| append(record, headers))?,
+                None => append(record, &[])?,
+            }
         }
         Ok(())
     }

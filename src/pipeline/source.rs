@@ -57,6 +57,8 @@ pub struct Source {
     pub computed: Vec<(String, Expr)>,
     /// The fields, the metadata, and the computed columns.
     pub schema: SchemaRef,
+    /// Whether a stream of the pipeline writes it.
+    pub is_stream: bool,
 }
 
 fn bare(field: &FieldRef) -> Field {
@@ -73,7 +75,7 @@ impl Source {
     ) -> Source {
         let columns = fields.iter().map(bare).chain(Metadata::ALL.map(|metadata| metadata.field(spelling.zone)));
         let schema = Arc::new(Schema::new(Vec::from_iter(columns)));
-        Source { name, topic, spelling, event_time, fields, computed: Vec::new(), schema }
+        Source { name, topic, spelling, event_time, fields, computed: Vec::new(), schema, is_stream: false }
     }
 
     pub(super) fn with_columns(&self, more: impl IntoIterator<Item = Field>) -> Source {

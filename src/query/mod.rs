@@ -192,6 +192,7 @@ pub fn answer(statement: &Statement, cells: &dyn CellSource, allowance: Arc<Allo
     };
     let bad_values = std::mem::take(&mut *rewriter.findings.bad_values.lock());
     rewriter.note(notices::of_bad_values(bad_values));
+    rewriter.note(notices::of_streams(&plan, view, cells)?);
     rewriter.note(cells.log_error().map(|error| format!("the answer may lag: {error}")));
     let bounds = Bounds::split_off(&mut rows, bounded);
     Ok(Answer { rows: rename(&rows, names)?, bounds, notices: rewriter.notices, served: rewriter.served })

@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::LogicalPlan;
 
+use super::{CellSource, PartitionStatus, View};
 use super::{Partial, Reading, Standing};
 use crate::pipeline::Source;
+use crate::sql;
 use crate::store::{Build, Catalog};
 use crate::time::{self, EVENT_TIMES, Micros, overlap};
 
@@ -110,4 +114,32 @@ pub fn of_reading(topic: &str, standings: &[&Standing]) -> Vec<String> {
         ));
     }
     notices
+}
+
+/// A source that a stream writes lacks what that stream, or one before it, has not read yet.
+pub fn of_streams(plan: &LogicalPlan, view: &View, cells: &dyn CellSource) -> Result<Vec<String>> {
+    let (pipeline, mut streams) = (view.pipeline, BTreeMap::new());
+    let note = |node: &LogicalPlan| {
+        let source =
+            sql::source_name(node).map(|name| pipeline.summary(name).map_or(name, |sample| &sample.source.name));
+        let chain = std::iter::successors(source.and_then(|name| pipeline.stream(name)), |own| {
+            pipeline.stream(&own.source.name)
+        });
+        streams.extend(chain.map(|stream| (&stream.name, &stream.topic)));
+        Ok(TreeNodeRecursion::Continue)
+    };
+    plan.apply_with_subqueries(note)?;
+    let partitions = if streams.is_empty() { Vec::new() } else { cells.status()?.partitions };
+    let notice = |(name, topic): (&String, &String)| {
+        let stages = view.builds.catalog.stages.values().filter(|stage| stage.is_live && stage.target == *topic);
+        let inputs: Vec<_> = stages.map(|stage| &stage.input).collect();
+        let is_behind =
+            |at: &&PartitionStatus| inputs.contains(&&at.topic) && at.lag_seconds.is_none_or(|seconds| seconds > 1.0);
+        match partitions.iter().filter(is_behind).map(|at| at.lag_records).sum::<i64>() {
+            _ if inputs.is_empty() => Some(format!("the stream {name} has not run, since it is only in a branch")),
+            0 => None,
+            lag => Some(format!("the answer lags: the stream {name} has {lag} records to read")),
+        }
+    };
+    Ok(streams.into_iter().filter_map(notice).collect())
 }

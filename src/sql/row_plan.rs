@@ -74,7 +74,7 @@ impl Term {
         let by_number = rename_columns(expr, |column| Ok(input.index_of_column(column)?.to_string()))?;
         Ok(Term {
             name: display(&unqualified(expr)?),
-            expr: RowExpr::new(&by_number, &schema).context("a stream's expression may use only its own row")?,
+            expr: RowExpr::new(&by_number, &schema).ok().context("a stream's expression may use only its own row")?,
             column: by_number.try_as_col().and_then(|column| column.name.parse().ok()),
         })
     }
@@ -95,7 +95,9 @@ impl RowPlan {
             }
             LogicalPlan::Unnest(unnest) => {
                 let ([(at, list)], []) = (&unnest.list_type_columns[..], &unnest.struct_type_columns[..]) else {
-                    bail!("a SELECT of a stream can unnest one array; nest SELECTs for more")
+                    bail!(
+                        "a SELECT of a stream can unnest one array; nest SELECTs for more, and name a STRUCT's fields"
+                    )
                 };
                 let is_list = matches!(unnest.input.schema().field(*at).data_type(), DataType::List(_));
                 ensure!(

@@ -31,8 +31,10 @@ pub struct StageBuild {
     pub shape: String,
     pub input: String,
     pub origin: Origin,
-    /// By partition, the offset below which events only make state.
-    pub past_ends: Vec<i64>,
+    /// Whether the events from before its generation only make state.
+    pub starts_now: bool,
+    /// The generations that started now, of its own stream and of those built on it, with its input's ends then.
+    pub starts: Vec<(u32, Vec<i64>)>,
     pub output: String,
     pub output_partitions: i32,
     /// A retired one stands still, so that a rollback goes on from where it stopped.

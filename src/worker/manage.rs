@@ -45,6 +45,8 @@ impl Engine {
         if branch.is_none() && catalog.stages.values().any(|stage| stage.name == name && !stage.is_live) {
             return self.drop_stages(&tasks, name, confirmed);
         }
+        let is_stream = branch.is_none() && catalog.stages.values().any(|stage| stage.name == name);
+        ensure!(!is_stream, "{name} is live; to drop it, take it out of the file and run `rekap replay FILE` first");
         let doomed = if branch.is_some() { only_in_branch(catalog, name) } else { former_builds(catalog, name)? };
         if confirmed {
             self.change(&tasks, Command::Drop { branch, builds: doomed })?;
@@ -84,7 +86,7 @@ impl Engine {
         if !confirmed {
             let lines = topics.iter().map(|topic| format!("the topic {topic} will be deleted"));
             let first =
-                format!("the retired state of {name} will be deleted, so that a rollback starts it from then on");
+                format!("the retired state of {name} will be deleted, so that it cannot go on from where it stopped");
             return Ok(Outcome::of([first].into_iter().chain(lines).collect()));
         }
         self.change(tasks, Command::Drop { branch: None, builds: doomed.keys().copied().collect() })?;

@@ -41,8 +41,8 @@ fn last_writer<'a>(catalog: &'a Catalog, topic: &str) -> Option<&'a StageBuild> 
 }
 
 impl Engine {
-    /// One for each stream. A pipeline that `is_returning` was agreed to before, so nothing about it is refused.
-    pub(super) fn fates(&self, catalog: &Catalog, pipeline: &Pipeline, is_returning: bool) -> Result<Vec<Fate>> {
+    /// One for each stream.
+    pub(super) fn fates(&self, catalog: &Catalog, pipeline: &Pipeline) -> Result<Vec<Fate>> {
         ensure!(
             pipeline.streams.is_empty() || self.cluster.is_some() || !self.log.is_shared() || !self.store.is_writable(),
             "streams write to Kafka in the transactions of a consumer group, so leave out --standalone"
@@ -57,13 +57,14 @@ impl Engine {
                     Some(old) if old.meaning == stream.meaning && last.is_live => {
                         return Ok(Fate::Keep(last.generation));
                     }
+                    _ if stream.starts_now && !last.is_live => return Ok(Fate::BeginNow),
                     Some(old) if old.state_meaning == stream.state_meaning => {
                         return Ok(Fate::CarryOn(last.generation));
                     }
-                    _ if stream.starts_now || is_returning => return Ok(Fate::BeginNow),
+                    _ if stream.starts_now => return Ok(Fate::BeginNow),
                     _ => bail!(
                         "{} has changed so that it cannot go on from the state that it has, and a replay never writes to a live \
-                         topic. Give it a new topic; or start = 'now', which leaves out what it has read but not yet written",
+                         topic. Replay a file that gives it a new topic; or start = 'now', which leaves out all in the log that it has not written yet",
                         stream.name
                     ),
                 }
@@ -71,7 +72,7 @@ impl Engine {
             let has_records =
                 self.log.describe(&stream.topic)?.is_some_and(|topic| topic.ends().iter().any(|end| *end > 0));
             ensure!(
-                !has_records || stream.starts_now || is_returning,
+                !has_records || stream.starts_now,
                 "topic {} has records that {} would write again. Give it a new topic, or start = 'now'",
                 stream.topic,
                 stream.name
@@ -84,7 +85,7 @@ impl Engine {
     /// A line for each stream of `pipeline`, and for each that it would retire; and whether any of them changes.
     pub(super) fn stream_changes(&self, pipeline: &Pipeline) -> Result<Vec<(String, bool)>> {
         let catalog = self.store.catalog();
-        let fates = self.fates(&catalog, pipeline, false)?.into_iter().zip(&pipeline.streams);
+        let fates = self.fates(&catalog, pipeline)?.into_iter().zip(&pipeline.streams);
         let is_removed = |stage: &&StageBuild| {
             let is_last = matches!(stage.role, Role::Select | Role::Gather);
             stage.is_live && is_last && pipeline.streams.iter().all(|stream| stream.topic != stage.target)
@@ -117,11 +118,11 @@ impl Engine {
     }
 
     /// Makes the live stages those of the live pipeline.
-    pub(super) fn restage(&self, catalog: &mut Catalog, is_returning: bool) -> Result<()> {
+    pub(super) fn restage(&self, catalog: &mut Catalog) -> Result<()> {
         let Some(pipeline) = catalog.live.as_ref().map(|live| Pipeline::plan(&live.sql)).transpose()? else {
             return Ok(());
         };
-        let fates = self.fates(catalog, &pipeline, is_returning)?;
+        let fates = self.fates(catalog, &pipeline)?;
         catalog.stages.values_mut().for_each(|stage| stage.is_live = false);
         for (stream, fate) in pipeline.streams.iter().zip(fates) {
             let archive = match &stream.operation {
@@ -157,12 +158,23 @@ impl Engine {
             shape: String::new(),
             input: table.topic.clone(),
             origin: Origin { offsets: input.starts(), topic_id: input.id },
-            past_ends: Vec::new(),
+            starts_now: false,
+            starts: Vec::new(),
             output: versions.clone(),
             output_partitions: output.partitions.len() as i32,
             is_live: true,
         });
         Ok(versions)
+    }
+
+    /// The streams that lead to `topic` may have yet to write what is in the log now.
+    fn note_start(&self, catalog: &mut Catalog, topic: &str, generation: u32) -> Result<()> {
+        let is_first = |stage: &&mut StageBuild| matches!(stage.role, Role::Select | Role::Send);
+        let mut writers = catalog.stages.values_mut().filter(|stage| stage.is_live && stage.target == topic);
+        let Some(writer) = writers.find(is_first) else { return Ok(()) };
+        let input = writer.input.clone();
+        writer.starts.push((generation, self.log.existing(&input)?.ends()));
+        self.note_start(catalog, &input, generation)
     }
 
     fn begin(
@@ -194,12 +206,16 @@ impl Engine {
             generation,
             shape: stream.shape(),
             input: stream.source.topic.clone(),
-            past_ends: if now { source.ends() } else { Vec::new() },
+            starts_now: now,
+            starts: Vec::from_iter(now.then(|| (generation, source.ends()))),
             origin: Origin { topic_id: source.id, offsets },
             output: stream.topic.clone(),
             output_partitions: output.partitions.len() as i32,
             is_live: true,
         };
+        if now {
+            self.note_start(catalog, &stream.source.topic, generation)?;
+        }
         if !stream.regroups() {
             catalog.add_stage(first);
             return Ok(());

@@ -100,7 +100,7 @@ impl Glance {
             watermark_micros: stage.watermark(),
             counts: stage.counts(),
         };
-        let streams = task.stages().map(of_stream).collect();
+        let streams = task.stages().filter(|stage| stage.plan().stream.is_some()).map(of_stream).collect();
         Glance { partition, waiting_since: task.waiting_since(), checkpointed_at, gaps, streams, held: held.collect() }
     }
 }

@@ -103,6 +103,9 @@ impl<'a> FoldThread<'a> {
             reader.follow(feed, &task.topic, task.partition, task.next_offset())?;
         }
         let (bytes_per_record, has_stages) = (task.most_bytes_per_record(), task.stages().next().is_some());
+        if task.stages().any(|stage| stage.plan().reads_stream()) {
+            reader.keep_headers();
+        }
         drop(task);
         self.held.insert(
             feed,

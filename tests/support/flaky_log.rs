@@ -84,6 +84,10 @@ impl Reader for Flaky<dyn Reader> {
         self.1.stop(feed);
     }
 
+    fn keep_headers(&mut self) {
+        self.1.keep_headers();
+    }
+
     fn read(&mut self, wait: Duration, deliver: &mut dyn FnMut(Feed, Delivery) -> Result<()>) -> Result<()> {
         let Flaky(luck, reader) = self;
         // Long enough for output to be committed by itself.
@@ -91,10 +95,13 @@ impl Reader for Flaky<dyn Reader> {
         std::thread::sleep(Duration::from_millis(pause));
         reader.read(wait, &mut |feed, delivery| {
             let Delivery::Records(records) = delivery else { return deliver(feed, delivery) };
-            let mut unread = records.iter();
+            let mut unread = records.iter().enumerate();
             while unread.len() > 0 {
                 let (size, mut batch) = (1 << luck.lock().random.usize(0..9), Records::default());
-                unread.by_ref().take(size).for_each(|record| batch.push(record));
+                for (at, record) in unread.by_ref().take(size) {
+                    batch.push(record);
+                    batch.push_headers(|out| out.extend(records.headers(at)));
+                }
                 luck.lock().spend(1, 0)?;
                 deliver(feed, Delivery::Records(&batch))?;
             }

@@ -118,6 +118,8 @@ impl Reader for MemoryReader {
         self.feeds.remove(&feed);
     }
 
+    fn keep_headers(&mut self) {}
+
     fn read(&mut self, _: Duration, deliver: &mut dyn FnMut(Feed, Delivery) -> Result<()>) -> Result<()> {
         let mut state = self.log.0.lock();
         match &mut state.crash_after {

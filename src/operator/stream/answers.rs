@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use datafusion::arrow::array::{
     ArrayRef, Int32Array, Int64Array, RecordBatch, TimestampMicrosecondArray, new_null_array,
 };
@@ -17,7 +17,7 @@ use super::pieces::Group;
 use super::pool::Pool;
 use super::state::State;
 use crate::format::output::json_objects;
-use crate::log::Position;
+use crate::log::{Position, Trace};
 use crate::packed::Packed;
 use crate::pipeline::stream::{Answer, Grouping, Operation};
 use crate::pipeline::{Metadata, Stream};
@@ -47,8 +47,8 @@ pub struct Row {
     pub before: Option<u64>,
     /// It no longer exists.
     pub is_void: bool,
-    /// The last event of a count's window, or of a match.
-    pub origin: Option<Position>,
+    /// Of the last event of a count's window, or of a match.
+    pub trace: Option<Trace>,
 }
 
 impl<'a> Answers<'a> {
@@ -111,7 +111,7 @@ impl<'a> Answers<'a> {
                 let alone = |row: usize| {
                     read(row..row + 1).unwrap_or_else(|error| {
                         out.fail(
-                            self.rows[row].origin.unwrap_or(NOWHERE),
+                            self.rows[row].trace.map_or(NOWHERE, |trace| trace.origin),
                             name.clone(),
                             &error.to_string(),
                             describe(row),
@@ -129,8 +129,9 @@ impl<'a> Answers<'a> {
     /// As rows that are never revised.
     pub fn append(&self, out: &mut Out) -> Result<()> {
         let rows = self.aggregate(&self.dimensions()?, &|_| b"", out)?;
-        let origin = |row: usize| self.rows[row].origin.unwrap_or(NOWHERE);
-        out.select(self.stream, rows, &BooleanBuffer::new_set(self.rows.len()), origin)
+        let traces =
+            self.rows.iter().map(|row| row.trace).collect::<Option<Vec<_>>>().context("a match has an event")?;
+        out.select(self.stream, rows, &BooleanBuffer::new_set(self.rows.len()), |row| traces[row])
     }
 
     fn window_keys(&self, dimensions: &[ArrayRef]) -> Result<Packed> {
@@ -138,7 +139,7 @@ impl<'a> Answers<'a> {
         let mut columns = vec![("window_start".to_owned(), self.edge(|row| row.times.start))];
         columns.extend(names.zip(dimensions.iter().cloned()));
         // Counts can begin at one time.
-        if let Some(origins) = self.rows.iter().map(|row| row.origin).collect::<Option<Vec<_>>>() {
+        if let Some(origins) = self.rows.iter().map(|row| Some(row.trace?.origin)).collect::<Option<Vec<_>>>() {
             let (partitions, offsets): (Vec<_>, Vec<_>) = origins.into_iter().unzip();
             columns.push((Metadata::Partition.name().to_owned(), Arc::new(Int32Array::from(partitions))));
             columns.push((Metadata::Offset.name().to_owned(), Arc::new(Int64Array::from(offsets))));
@@ -164,10 +165,10 @@ impl<'a> Answers<'a> {
         for (at, (row, key)) in self.rows.iter().zip(keys.iter()).enumerate() {
             let value = values.next_if(|(own, _)| *own == at).map(|(_, value)| value);
             let mut hash = value.map(xxh3_64);
-            if hash != row.before && !out.push_keyed(Some(key), value, row.origin) {
+            if hash != row.before && !out.push_keyed(Some(key), value, row.trace) {
                 out.too_large(NOWHERE, key);
                 hash = None;
-                row.before.inspect(|_| _ = out.push_keyed(Some(key), None, row.origin));
+                row.before.inspect(|_| _ = out.push_keyed(Some(key), None, row.trace));
             }
             if let Some((entry, hash)) = row.entry.zip(hash) {
                 state.change(entry, |group, _| {

@@ -8,11 +8,13 @@ use super::inputs::Due;
 use super::parcel::Rows;
 use super::pieces::{Folder, Group};
 use super::state::{Saved, State};
+use crate::log::Trace;
 use crate::packed::Packed;
 use crate::pipeline::stream::Grouping;
 use crate::store::Store;
 use crate::store::keys::Shelf;
 use crate::summary::NO_CELL;
+use crate::time::{Micros, NEVER};
 
 pub struct Counts {
     pane: u32,
@@ -49,11 +51,13 @@ impl Operator for Counts {
             self.state.change(entries[row], |group, pool| {
                 let pieces = &group.pieces[..self.panes];
                 if !rows.are_past {
-                    let times = pieces
-                        .iter()
-                        .fold(crate::time::NEVER, |all, own| all.start.min(own.first)..all.end.max(own.last));
-                    let origin = Some((rows.partition, rows.offsets[row]));
-                    let cell = answers.add(rows.keys.get(row), Row { times, origin, ..Row::default() });
+                    let times = pieces.iter().fold(NEVER, |all, own| all.start.min(own.first)..all.end.max(own.last));
+                    let trace = Some(Trace {
+                        origin: (rows.partition, rows.offsets[row]),
+                        watermark: Micros::MIN,
+                        before: None,
+                    });
+                    let cell = answers.add(rows.keys.get(row), Row { times, trace, ..Row::default() });
                     pieces.iter().try_for_each(|piece| answers.pool.merge(cell, pool, piece.cell))?;
                 }
                 pool.give_back(group.pieces.remove(0).cell)

@@ -20,6 +20,7 @@ use crate::pipeline::Stream;
 use crate::pipeline::stream::{Operation, Window};
 use crate::store::Store;
 use crate::store::keys::Shelf;
+use crate::time::Micros;
 
 /// So many timers make one step of work.
 pub const STEP_TIMERS: usize = 1024;
@@ -29,6 +30,10 @@ pub struct Bench<'a> {
     pub stream: &'a Stream,
     pub store: &'a Store,
     pub out: &'a mut Out,
+    /// All before this time has been written.
+    pub settled: Micros,
+    /// Where an event can be put back.
+    pub waiting: &'a mut Waiting,
 }
 
 pub trait Operator: Send {
@@ -76,11 +81,12 @@ impl Gatherer {
 
     /// Says whether something may have become due.
     pub fn take(&mut self, parcel: Parcel, inputs: &mut Inputs, store: &Store, out: &mut Out) -> Result<bool> {
-        let (stream, freed_by) = (&*self.stream, inputs.freed_by());
+        let (stream, closed) = (&*self.stream, inputs.closed());
         let is_mark = matches!(parcel, Parcel::Mark(_) | Parcel::TableMark { .. });
+        let mut bench = Bench { stream, store, out, settled: inputs.settled(), waiting: &mut self.waiting };
         let mut is_taken = |origin, time, value: &[u8]| {
-            let is_late = stream.is_late(time, freed_by);
-            is_late.then(|| out.late(stream, origin, (time, freed_by), value));
+            let is_late = stream.is_late(time, closed);
+            is_late.then(|| bench.out.late(stream, origin, (time, closed), value));
             !is_late
         };
         match parcel {
@@ -92,29 +98,33 @@ impl Gatherer {
                 inputs.hear(rows.partition);
                 let is_wanted = |row: &usize| is_taken((rows.partition, rows.offsets[*row]), rows.times[*row], b"");
                 let wanted: Vec<_> = (0..rows.times.len()).filter(is_wanted).collect();
-                self.operator.take_rows(&rows, &wanted, &mut Bench { stream, store, out })?;
+                self.operator.take_rows(&rows, &wanted, &mut bench)?;
             }
             Parcel::Events(keys, events) => {
                 events.first().inspect(|event| inputs.hear(event.origin.0));
                 let is_wanted = |(_, event): &(_, Event)| {
                     is_taken(event.origin, event.time, event.record().value.unwrap_or_default())
                 };
-                self.waiting.add(keys.iter().zip(events).filter(is_wanted), store)?;
+                bench.waiting.add(keys.iter().zip(events).filter(is_wanted), store)?;
             }
-            Parcel::Versions(keys, versions) => {
-                self.operator.take_versions(&keys, versions, &mut Bench { stream, store, out })?
-            }
+            Parcel::Versions(keys, versions) => self.operator.take_versions(&keys, versions, &mut bench)?,
         }
         Ok(is_mark)
     }
 
     /// Does some of what is due. False once nothing was.
     pub fn step(&mut self, inputs: &mut Inputs, store: &Store, out: &mut Out) -> Result<bool> {
-        let (due, mut bench) = (inputs.due(&self.stream), Bench { stream: &self.stream, store, out });
-        match self.waiting.release(due.write, store)? {
-            (_, events) if events.is_empty() => self.operator.step(due, &mut bench),
-            (keys, events) => self.operator.take_events(&keys, events, &mut bench).map(|()| true),
+        let (stream, due) = (&*self.stream, inputs.due(&self.stream));
+        let (keys, events) = self.waiting.release(due.write, store)?;
+        let mut bench = Bench { stream, store, out, settled: inputs.settled(), waiting: &mut self.waiting };
+        if !events.is_empty() {
+            return self.operator.take_events(&keys, events, &mut bench).map(|()| true);
         }
+        let has_more = self.operator.step(due, &mut bench)?;
+        if !has_more {
+            inputs.settle(due, stream);
+        }
+        Ok(has_more)
     }
 
     /// In the order of their keys.

@@ -12,13 +12,15 @@ pub struct Inputs {
     feeds: Vec<Feed>,
     /// By partition of a table, whether it has been read to its end.
     tables: Vec<bool>,
-    /// State has been freed by this watermark.
-    freed_by: Option<Micros>,
+    /// The time before which state has been freed, and that before which all has been written.
+    closed: Option<Micros>,
+    settled: Option<Micros>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Feed {
     watermark: Option<Micros>,
+    punctual: Option<Micros>,
     rest: Option<Rest>,
     /// As another partition's sender has seen it.
     known_end: i64,
@@ -33,6 +35,10 @@ pub struct Due {
 }
 
 impl Feed {
+    fn reached(&self) -> Micros {
+        self.watermark.max(self.punctual).unwrap_or(Micros::MIN)
+    }
+
     fn rest(&self) -> Option<Rest> {
         self.rest.filter(|rest| rest.offset >= self.known_end)
     }
@@ -55,6 +61,7 @@ impl Inputs {
         }
         let feed = self.feed(mark.partition);
         (feed.watermark, feed.rest) = (feed.watermark.max(Some(mark.watermark)), mark.rest);
+        feed.punctual = mark.punctual;
         if let Some(rest) = mark.rest.filter(|rest| rest.is_final) {
             feed.known_end = rest.offset;
         }
@@ -65,26 +72,31 @@ impl Inputs {
         self.tables[partition as usize] = is_caught_up;
     }
 
-    /// The least watermark of the partitions that `count`.
-    fn least(&self, counts: impl Fn(Option<Rest>) -> bool) -> Option<Micros> {
-        self.feeds.iter().filter(|feed| counts(feed.rest())).map(|feed| feed.watermark.unwrap_or(Micros::MIN)).min()
-    }
-
     pub fn due(&mut self, stream: &Stream) -> Due {
         let has_table = !self.tables.is_empty() && self.tables.iter().all(|is_caught_up| *is_caught_up);
         if self.feeds.is_empty() || (matches!(stream.operation, Operation::Join(_)) && !has_table) {
             return Due { write: Micros::MIN, free: Micros::MIN };
         }
-        let held = self.least(|rest| rest.is_none_or(|rest| !rest.is_long)).unwrap_or(Micros::MIN);
-        self.freed_by = self.freed_by.max(Some(held));
-        Due {
-            write: self.least(|rest| rest.is_none()).map_or(Micros::MAX, |time| time.saturating_sub(stream.wait)),
-            free: held.saturating_sub(stream.wait + stream.lateness),
-        }
+        let holding = self.feeds.iter().filter(|feed| feed.rest().is_none_or(|rest| !rest.is_long));
+        let free = stream.closed(holding.map(|feed| feed.watermark).min().flatten().unwrap_or(Micros::MIN));
+        self.closed = self.closed.max(Some(free));
+        let active = self.feeds.iter().filter(|feed| feed.rest().is_none()).map(Feed::reached).min();
+        Due { write: active.map_or(Micros::MAX, |time| time.saturating_sub(stream.wait)), free }
     }
 
-    /// Only a partition that is new, or has rested long, can send what is late by this.
-    pub fn freed_by(&self) -> Micros {
-        self.freed_by.unwrap_or(Micros::MIN)
+    /// All that was `due` has been done.
+    pub fn settle(&mut self, due: Due, stream: &Stream) {
+        let of_resting = || self.feeds.iter().map(Feed::reached).filter(|time| *time > Micros::MIN).min();
+        let time = if due.write < Micros::MAX { Some(due.write) } else { of_resting().map(|time| time - stream.wait) };
+        self.settled = self.settled.max(time);
+    }
+
+    /// A sender lets through what is late by this only if it is new, has rested long, or was given a longer lateness.
+    pub fn closed(&self) -> Micros {
+        self.closed.unwrap_or(Micros::MIN)
+    }
+
+    pub fn settled(&self) -> Micros {
+        self.settled.unwrap_or(Micros::MIN)
     }
 }

@@ -97,7 +97,7 @@ impl Operator for Join {
     }
 
     fn take_events(&mut self, keys: &Packed, events: Vec<Event>, bench: &mut Bench) -> Result<()> {
-        let (mut left, mut right) = (Batch::default(), Batch::default());
+        let (mut left, mut right, mut traces) = (Batch::default(), Batch::default(), Vec::new());
         for (entry, event) in self.state.find(keys, bench.store)?.into_iter().zip(&events) {
             let versions = &self.state.get(entry).versions;
             let version = versions[..versions.partition_point(|own| own.time <= event.time)].last();
@@ -105,6 +105,7 @@ impl Operator for Join {
             if version.is_some() || self.keeps_unmatched {
                 left.push(Some(event));
                 right.push(version);
+                traces.push(event.trace(bench.settled));
             }
             self.state.change(entry, |history, _| history.joined = history.joined.max(Some(event.due)));
             self.arm(entry);
@@ -115,9 +116,7 @@ impl Operator for Join {
         for column in found.rows.columns() {
             columns.push(nullif(column, &is_missing)?);
         }
-        bench
-            .out
-            .select(bench.stream, batch_of(columns, count)?, &BooleanBuffer::new_set(count), |row| left.origins[row])
+        bench.out.select(bench.stream, batch_of(columns, count)?, &BooleanBuffer::new_set(count), |row| traces[row])
     }
 
     fn step(&mut self, due: Due, bench: &mut Bench) -> Result<bool> {

@@ -7,6 +7,7 @@
 //! checkpoint, and leaves out what it had written.
 
 mod answers;
+mod arrivals;
 mod counts;
 mod gatherer;
 mod inputs;

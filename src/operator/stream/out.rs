@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::parcel::Parcel;
 use crate::codec;
 use crate::format::{Flaw, excerpt, output};
-use crate::log::{Outbox, Outgoing, Position, partition_for_key};
+use crate::log::{Outbox, Outgoing, Position, Trace, partition_for_key};
 use crate::operator::Reject;
 use crate::packed::Packed;
 use crate::pipeline::Stream;
@@ -77,13 +77,13 @@ impl Out {
         true
     }
 
-    pub fn push_keyed(&mut self, key: Option<&[u8]>, value: Option<&[u8]>, origin: Option<Position>) -> bool {
+    pub fn push_keyed(&mut self, key: Option<&[u8]>, value: Option<&[u8]>, trace: Option<Trace>) -> bool {
         let partition = key.map_or(self.own_partition, |key| partition_for_key(key, self.partitions));
-        self.push(Outgoing { partition, key, value, origin })
+        self.push(Outgoing { partition, key, value, trace })
     }
 
     pub fn push_parcel(&mut self, partition: i32, parcel: &Parcel) -> bool {
-        self.push(Outgoing { partition, key: None, value: Some(&codec::to_bytes(parcel)), origin: None })
+        self.push(Outgoing { partition, key: None, value: Some(&codec::to_bytes(parcel)), trace: None })
     }
 
     pub fn broadcast(&mut self, parcel: &Parcel) {
@@ -112,10 +112,12 @@ impl Out {
         stream: &Stream,
         rows: RecordBatch,
         wanted: &BooleanBuffer,
-        origin: impl Fn(usize) -> Position,
+        trace: impl Fn(usize) -> Trace,
     ) -> Result<()> {
         let Selected { rows, origins, failures } = stream.rows.run(rows, wanted)?;
-        failures.into_iter().for_each(|(name, failure)| self.fail(origin(failure.row), name, &failure.reason, b""));
+        failures
+            .into_iter()
+            .for_each(|(name, failure)| self.fail(trace(failure.row).origin, name, &failure.reason, b""));
         let (names, key) = (&stream.output.names, &stream.output.key);
         let values = output::json_objects(names.iter().zip(rows.columns()), origins.len())?;
         let (texts, objects) = match key[..] {
@@ -123,10 +125,10 @@ impl Out {
             [column] => (Some(output::column_texts(rows.column(column))?), Packed::default()),
             _ => (None, output::json_objects(key.iter().map(|at| (&names[*at], rows.column(*at))), origins.len())?),
         };
-        for (row, (value, origin)) in values.iter().zip(origins.into_iter().map(origin)).enumerate() {
+        for (row, (value, trace)) in values.iter().zip(origins.into_iter().map(trace)).enumerate() {
             let text = texts.as_ref().filter(|texts| texts.is_valid(row)).map(|texts| texts.value(row).as_bytes());
-            if !self.push_keyed(text.or_else(|| (key.len() > 1).then(|| objects.get(row))), Some(value), Some(origin)) {
-                self.too_large(origin, value);
+            if !self.push_keyed(text.or_else(|| (key.len() > 1).then(|| objects.get(row))), Some(value), Some(trace)) {
+                self.too_large(trace.origin, value);
             }
         }
         Ok(())
@@ -149,11 +151,14 @@ impl Out {
             .for_each(|flaw| self.fail(origin(flaw.row), flaw.field.unwrap_or_default(), &flaw.reason, b""));
     }
 
-    /// `reached` is how far event time had come.
-    pub fn late(&mut self, stream: &Stream, origin: Position, (time, reached): (Micros, Micros), value: &[u8]) {
+    /// Nothing was taken any more from before `closed`.
+    pub fn late(&mut self, stream: &Stream, origin: Position, (time, closed): (Micros, Micros), value: &[u8]) {
         self.counts.late_events += 1;
-        let [time, reached] = [time, reached].map(|time| time::display(time, stream.source.spelling.zone));
-        let reason = format!("too late for stream {}: it is of {time}, and came after {reached}", self.name);
+        let [time, closed] = [time, closed].map(|time| time::display(time, stream.source.spelling.zone));
+        let reason = format!(
+            "too late for stream {}: it is of {time}, and the stream had closed the time before {closed}",
+            self.name
+        );
         self.report(None, origin, None, reason, value);
     }
 

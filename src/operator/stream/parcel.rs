@@ -8,7 +8,7 @@ use datafusion::logical_expr::Expr;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::log::{Position, Record, Records};
+use crate::log::{Position, Record, Records, Trace};
 use crate::operator::{EventReader, Events};
 use crate::packed::Packed;
 use crate::pipeline::Source;
@@ -36,6 +36,8 @@ pub struct Mark {
     pub partition: i32,
     pub partitions: i32,
     pub watermark: Micros,
+    /// Its latest event time, while its events come on time by the wall clock.
+    pub punctual: Option<Micros>,
     pub rest: Option<Rest>,
     /// Of all partitions, when the sender woke. They show which of those that were resting have something to send.
     pub ends: Vec<i64>,
@@ -89,6 +91,7 @@ pub struct Event {
     /// When its turn is: its time, unless that is too far ahead.
     pub due: Micros,
     pub is_past: bool,
+    pub before: Option<u32>,
     timestamp_ms: Option<i64>,
     key: Option<ByteBuf>,
     pub value: Option<ByteBuf>,
@@ -98,12 +101,26 @@ impl Event {
     pub fn of(record: Record, partition: i32, time: Micros) -> Event {
         let (key, value) = (record.key.map(ByteBuf::from), record.value.map(ByteBuf::from));
         let timestamp_ms = record.timestamp_ms;
-        Event { origin: (partition, record.offset), time, due: time, is_past: false, timestamp_ms, key, value }
+        Event {
+            origin: (partition, record.offset),
+            time,
+            due: time,
+            is_past: false,
+            before: None,
+            timestamp_ms,
+            key,
+            value,
+        }
     }
 
     pub fn record(&self) -> Record<'_> {
         let (key, value) = (self.key.as_ref().map(|key| &key[..]), self.value.as_ref().map(|value| &value[..]));
         Record { offset: self.origin.1, timestamp_ms: self.timestamp_ms, key, value }
+    }
+
+    /// Of a row that is made from it, when all before `settled` has been written.
+    pub fn trace(&self, settled: Micros) -> Trace {
+        Trace { origin: self.origin, watermark: settled, before: self.before }
     }
 
     pub fn bytes(&self) -> usize {

@@ -30,8 +30,10 @@ use crate::time::Micros;
 struct Run {
     /// In order, each with a bit for each variable that it fits.
     events: VecDeque<(Event, u64)>,
-    /// The first at which a match may begin. Those before it are for `PREV`.
+    /// The first at which a match may still begin, and the first at which one could if an event came between the later
+    /// ones. Those before that are for `PREV`.
     start: usize,
+    floor: usize,
     /// How many of the last have no bits yet. Between steps there are none.
     #[serde(skip)]
     unjudged: usize,
@@ -47,6 +49,31 @@ impl Kept for Run {
     }
 }
 
+impl Run {
+    /// Makes room for an event at `time`, and gives the later ones, which went ahead while all partitions rested.
+    /// It is an error, with that time, if one of them is in a match that the event could have changed.
+    fn rewind(&mut self, time: Micros, within: Micros) -> Result<Vec<Event>, Micros> {
+        let at = self.events.partition_point(|(event, _)| event.time <= time);
+        match self.events.get(at) {
+            None => return Ok(Vec::new()),
+            Some((later, _)) if at < self.floor && later.time <= time + within => return Err(later.time),
+            Some(_) => {}
+        }
+        let later = self.events.drain(at..).skip(self.floor.saturating_sub(at)).map(|(event, _)| event).collect();
+        self.floor = self.floor.min(at);
+        self.start = self.floor;
+        Ok(later)
+    }
+
+    fn trim(&mut self, pattern: &Pattern, settled: Micros) {
+        let too_old = self.events.partition_point(|(event, _)| event.time + pattern.within < settled);
+        self.floor = self.floor.max(too_old.min(self.start));
+        let unneeded = self.floor.saturating_sub(pattern.depth.max(1));
+        self.events.drain(..unneeded);
+        (self.start, self.floor) = (self.start - unneeded, self.floor - unneeded);
+    }
+}
+
 pub struct Matcher {
     conditions: Vec<NamedExpr>,
     measures: FoldPlan,
@@ -57,6 +84,7 @@ pub struct Matcher {
 /// Matches on their way out.
 struct Matches<'a> {
     pattern: &'a Pattern,
+    settled: Micros,
     answers: Answers<'a>,
     events: Batch,
     /// For each event: its match's cell, its variable, and the four marks that `Pattern` names.
@@ -66,12 +94,12 @@ struct Matches<'a> {
 }
 
 impl<'a> Matches<'a> {
-    fn new(stream: &'a Stream) -> Result<Matches<'a>> {
+    fn new(&Bench { stream, settled, .. }: &Bench<'a>) -> Result<Matches<'a>> {
         let Operation::Pattern(pattern, grouping) = &stream.operation else {
             bail!("this is a bug: there is no pattern")
         };
         let (events, cells, variables, marks) = Default::default();
-        Ok(Matches { pattern, answers: Answers::new(stream, grouping), events, cells, variables, marks })
+        Ok(Matches { pattern, settled, answers: Answers::new(stream, grouping), events, cells, variables, marks })
     }
 
     fn add(&mut self, key: &[u8], run: &Run, variables: &[u8]) {
@@ -79,7 +107,9 @@ impl<'a> Matches<'a> {
         if last.is_past {
             return;
         }
-        let cell = self.answers.add(key, Row { origin: Some(last.origin), ..Row::default() });
+        // A match that is still to come may have begun so much earlier.
+        let trace = Some(last.trace(self.settled.saturating_sub(self.pattern.within)));
+        let cell = self.answers.add(key, Row { trace, ..Row::default() });
         for (at, variable) in variables.iter().enumerate() {
             self.events.push(Some(&run.events[run.start + at].0));
             self.cells.push(cell);
@@ -99,22 +129,22 @@ impl<'a> Matches<'a> {
     /// partitions rest, a match is taken as it stands. Gives the timer that the run needs next.
     fn take_from(&mut self, key: &[u8], run: &mut Run, reached: Micros) -> Option<(Alarm, Micros)> {
         let pattern = self.pattern;
-        while let Some(judged) = Some(run.events.len() - run.unjudged).filter(|judged| run.start < *judged) {
+        run.trim(pattern, self.settled);
+        while run.start < run.events.len() {
             let deadline = run.events[run.start].0.time + pattern.within;
-            let in_time = run.events.range(run.start..judged).take_while(|(event, _)| event.time <= deadline);
+            let in_time = run.events.range(run.start..).take_while(|(event, _)| event.time <= deadline);
             let Outcome { best, is_open } = pattern.program.run(in_time.map(|(_, fits)| *fits));
-            let is_over = run.events[judged - 1].0.time > deadline || (deadline < reached && reached < Micros::MAX);
+            let is_over = run.events.back().is_some_and(|(last, _)| last.time > deadline)
+                || (deadline < reached && reached < Micros::MAX);
             match best {
                 Some(best) if !is_open || is_over || reached == Micros::MAX => {
                     self.add(key, run, &best);
                     run.start += if pattern.overlaps { 1 } else { best.len() };
+                    run.floor = run.start;
                 }
                 None if !is_open || is_over => run.start += 1,
                 _ => return Some((if reached == Micros::MAX { Alarm::Free } else { Alarm::Write }, deadline + 1)),
             }
-            let unneeded = run.start.saturating_sub(pattern.depth.max(1));
-            run.events.drain(..unneeded);
-            run.start -= unneeded;
         }
         run.events.back().map(|(last, _)| (Alarm::Free, last.time + pattern.within + 1))
     }
@@ -190,20 +220,25 @@ impl Matcher {
 
 impl Operator for Matcher {
     fn take_events(&mut self, keys: &Packed, events: Vec<Event>, bench: &mut Bench) -> Result<()> {
-        let (mut matches, mut taken) = (Matches::new(bench.stream)?, Vec::new());
+        let (mut matches, mut taken) = (Matches::new(bench)?, Vec::new());
         let mut batches = Vec::from_iter((0..=matches.pattern.depth).map(|_| Batch::default()));
         for (entry, event) in self.state.find(keys, bench.store)?.into_iter().zip(events) {
-            let run = self.state.get(entry);
-            // All partitions have rested since, so the later one did not wait for it.
-            if let Some((later, _)) = run.events.back().filter(|(last, _)| last.time > event.time) {
-                bench.out.late(
-                    bench.stream,
-                    event.origin,
-                    (event.time, later.time),
-                    event.record().value.unwrap_or_default(),
-                );
-                continue;
+            match self.state.change(entry, |run, _| run.rewind(event.time, matches.pattern.within)) {
+                Ok(later) if later.is_empty() => {}
+                Ok(later) => {
+                    bench.waiting.add(later.into_iter().map(|event| (self.state.key(entry), event)), bench.store)?
+                }
+                Err(closed) => {
+                    bench.out.late(
+                        bench.stream,
+                        event.origin,
+                        (event.time, closed),
+                        event.record().value.unwrap_or_default(),
+                    );
+                    continue;
+                }
             }
+            let run = self.state.get(entry);
             let before = run
                 .events
                 .iter()
@@ -223,14 +258,15 @@ impl Operator for Matcher {
                 let at = run.events.len() - run.unjudged;
                 (run.events[at].1, run.unjudged) = (fits, run.unjudged - 1);
             });
-            let timer = self.settle(entry, Micros::MIN, &mut matches);
+            let timer =
+                (self.state.get(entry).unjudged == 0).then(|| self.settle(entry, Micros::MIN, &mut matches)).flatten();
             timer.into_iter().for_each(|(alarm, time)| self.state.arm(entry, alarm, time));
         }
         self.write(matches, bench.out)
     }
 
     fn step(&mut self, due: Due, bench: &mut Bench) -> Result<bool> {
-        let (mut matches, mut done) = (Matches::new(bench.stream)?, 0);
+        let (mut matches, mut done) = (Matches::new(bench)?, 0);
         for (alarm, until) in [(Alarm::Write, due.write), (Alarm::Free, due.free)] {
             while done < STEP_TIMERS
                 && let Some(entry) = self.state.next_due(alarm, until, bench.store)?

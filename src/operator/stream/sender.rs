@@ -4,17 +4,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use datafusion::arrow::array::{ArrayRef, UInt32Array};
-use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::take;
 use datafusion::logical_expr::Expr;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::arrivals::Arrivals;
 use super::out::Out;
 use super::parcel::{Event, Mark, Parcel, Rest, Rows};
-use super::watermark::Watermark;
-use crate::log::{Record, Topic};
-use crate::operator::Events;
+use super::watermark::{DOUBTED, Watermark};
+use crate::log::Topic;
 use crate::operator::events::NamedExpr;
 use crate::operator::fold_plan::narrow;
 use crate::packed::Packed;
@@ -37,6 +36,9 @@ pub struct Clock {
     /// By the wall clock. Zero until it has been opened.
     last_heard: Micros,
     last_mark: Option<Mark>,
+    /// The latest event time that was not ahead of the wall clock, and the last offset that came over `wait` after it.
+    latest: Option<Micros>,
+    last_tardy: Option<i64>,
 }
 
 pub struct Sender {
@@ -69,10 +71,13 @@ pub fn partition_of(key: &[u8], partitions: i32) -> usize {
 }
 
 impl Stream {
-    /// Whether an event at `time` can no longer be taken once event time has `reached` so far.
+    /// The time that is closed once event time has `reached` so far.
+    pub(super) fn closed(&self, reached: Micros) -> Micros {
+        reached.saturating_sub(self.wait + self.lateness)
+    }
+
     #[inline]
-    pub(super) fn is_late(&self, time: Micros, reached: Micros) -> bool {
-        let closed = reached.saturating_sub(self.wait + self.lateness);
+    pub(super) fn is_late(&self, time: Micros, closed: Micros) -> bool {
         time < closed
             && match self.operation {
                 Operation::Window(Window::Timed { pane, .. }, _) => {
@@ -110,37 +115,47 @@ impl Sender {
         (self.ends, self.seen_at) = (topic.ends(), now);
     }
 
-    /// Records have come, from `offset` on.
-    pub fn hear(&mut self, clock: &mut Clock, offset: i64, now: Micros) {
+    /// The stage stood at `offset`.
+    pub fn take(
+        &mut self,
+        arrivals: &Arrivals,
+        offset: i64,
+        clock: &mut Clock,
+        now: Micros,
+        out: &mut Out,
+    ) -> Result<()> {
         if !std::mem::replace(&mut self.is_awake, true) {
             self.waking = Some((now, offset));
         }
         clock.last_heard = now;
+        for row in (&arrivals.past | &arrivals.present).set_indices() {
+            match arrivals.events.times[row] {
+                time if time < now - self.stream.wait => clock.last_tardy = Some(arrivals.traces[row].origin.1),
+                time => clock.latest = clock.latest.max(Some(time).filter(|time| *time <= now)),
+            }
+        }
+        // A join has no state to make from the past.
+        if arrivals.past.count_set_bits() > 0 && !matches!(self.stream.operation, Operation::Join(_)) {
+            self.send(arrivals, true, out)?;
+        }
+        self.send(arrivals, false, out)
     }
 
-    pub fn take<'a>(
-        &mut self,
-        events: &Events,
-        (fresh, are_past): (&BooleanBuffer, bool),
-        record: &dyn Fn(usize) -> Record<'a>,
-        clock: &mut Clock,
-        out: &mut Out,
-    ) -> Result<()> {
-        let (stream, mut flaws, origin) = (&*self.stream, Vec::new(), |row| (self.partition, record(row).offset));
+    fn send(&mut self, arrivals: &Arrivals, are_past: bool, out: &mut Out) -> Result<()> {
+        let (Arrivals { events, traces, .. }, fresh) =
+            (arrivals, if are_past { &arrivals.past } else { &arrivals.present });
+        let (stream, mut flaws, origin) = (&*self.stream, Vec::new(), |row: usize| traces[row].origin);
         let wanted = narrow(&events.rows, fresh.clone(), &self.filters, &mut flaws)?;
         let key = self.key.iter().map(|part| part.evaluate(&events.rows, &wanted, &mut flaws));
         let key = key.collect::<Result<Vec<_>>>()?;
         out.fail_each(flaws, origin);
-        // Each row that is sent, with its offset and the watermark before it.
-        let (mut rows, mut places) = (Vec::new(), Vec::new());
-        for row in fresh.set_indices() {
-            let (time, reached, offset) = (events.times[row], clock.watermark.time, record(row).offset);
-            clock.watermark.see(time, offset);
-            if wanted.value(row) && !stream.is_late(time, reached) {
+        let mut rows = Vec::with_capacity(wanted.len());
+        for row in wanted.set_indices() {
+            let (time, closed) = (events.times[row], stream.closed(traces[row].watermark));
+            if !stream.is_late(time, closed) {
                 rows.push(row);
-                places.push((offset, reached));
-            } else if wanted.value(row) && !are_past {
-                out.late(stream, origin(row), (time, reached), record(row).value.unwrap_or_default());
+            } else if !are_past {
+                out.late(stream, origin(row), (time, closed), arrivals.record(row).value.unwrap_or_default());
             }
         }
         let keys = encode_keys(&key, &rows)?;
@@ -157,7 +172,7 @@ impl Sender {
                     are_past,
                     keys: own_keys,
                     times: chosen.iter().map(|at| events.times[rows[*at]]).collect(),
-                    offsets: chosen.iter().map(|at| places[*at].0).collect(),
+                    offsets: chosen.iter().map(|at| origin(rows[*at]).1).collect(),
                     columns: batch_of(columns.collect::<Result<Vec<ArrayRef>, _>>()?, chosen.len())?,
                 }));
             }
@@ -165,11 +180,11 @@ impl Sender {
             let is_pattern = matches!(stream.operation, Operation::Pattern(..));
             chosen.iter().for_each(|&at| own_keys.push(if is_pattern || has_key(at) { keys.get(at) } else { &[] }));
             let event = |&at: &usize| {
-                let (time, reached) = (events.times[rows[at]], places[at].1);
+                let (time, reached) = (events.times[rows[at]], traces[rows[at]].watermark);
                 let latest = reached.saturating_add(stream.wait + stream.lateness);
                 let due = if is_pattern || reached == Micros::MIN { time } else { time.min(latest) };
-                let mut event = Event::of(record(rows[at]), self.partition, time);
-                (event.due, event.is_past) = (due, are_past);
+                let mut event = Event::of(arrivals.record(rows[at]), self.partition, time);
+                (event.due, event.is_past, event.before) = (due, are_past, traces[rows[at]].before);
                 event
             };
             Ok(Parcel::Events(own_keys, chosen.iter().map(event).collect()))
@@ -193,7 +208,8 @@ impl Sender {
         let last_rest = clock.last_mark.as_ref().and_then(|mark| mark.rest);
         let is_idle = is_at_end && self.seen_at >= clock.last_heard + IDLE;
         let rest = is_idle.then(|| self.rest(clock, offset, false)).or(last_rest.filter(was_final));
-        (is_wanted || now >= self.marked_at.saturating_add(MARK_INTERVAL)) && self.send_mark(clock, rest, now, out)
+        (is_wanted || now >= self.marked_at.saturating_add(MARK_INTERVAL))
+            && self.send_mark(clock, offset, rest, now, out)
     }
 
     /// A run ends at `offset`.
@@ -202,7 +218,7 @@ impl Sender {
             rest.offset == offset && !self.is_awake && rest.is_long == self.rest(clock, offset, true).is_long
         };
         if !clock.last_mark.as_ref().and_then(|mark| mark.rest).is_some_and(is_said) {
-            self.send_mark(clock, Some(self.rest(clock, offset, true)), now, out);
+            self.send_mark(clock, offset, Some(self.rest(clock, offset, true)), now, out);
         }
     }
 
@@ -211,14 +227,18 @@ impl Sender {
         Rest { offset, is_final, is_long }
     }
 
-    fn send_mark(&mut self, clock: &mut Clock, rest: Option<Rest>, now: Micros, out: &mut Out) -> bool {
+    fn send_mark(&mut self, clock: &mut Clock, offset: i64, rest: Option<Rest>, now: Micros, out: &mut Out) -> bool {
         let table_wait = if matches!(self.stream.operation, Operation::Join(_)) { TABLE_WAIT } else { 0 };
         let own_end = self.ends.get(self.partition as usize).copied().unwrap_or(0);
         let woken =
             self.waking.take_if(|(at, offset)| rest.is_some() || (own_end > *offset && now >= *at + table_wait));
         let watermark = if self.waking.is_some() { Micros::MIN } else { clock.watermark.time };
+        // On a quiet topic, ten records take long. A clock that the wall clock bears out needs no others to do so.
+        let is_punctual =
+            self.waking.is_none() && clock.last_tardy.is_none_or(|tardy| offset - tardy > DOUBTED as i64 + 1);
+        let punctual = clock.latest.filter(|_| is_punctual);
         let (partition, partitions) = (self.partition, self.ends.len() as i32);
-        let mark = Mark { partition, partitions, watermark, rest, ends: Vec::new() };
+        let mark = Mark { partition, partitions, watermark, punctual, rest, ends: Vec::new() };
         let is_news = self.has_unmarked_rows || woken.is_some() || clock.last_mark.as_ref() != Some(&mark);
         // One that has not read yet would only take back its rest.
         if !is_news || partitions == 0 || (rest.is_none() && !self.is_awake) {

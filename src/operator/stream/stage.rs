@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use datafusion::arrow::buffer::BooleanBuffer;
 use serde::{Deserialize, Serialize};
 
+use super::arrivals::Arrivals;
 use super::gatherer::Gatherer;
 use super::inputs::Inputs;
 use super::out::{Counts, Out, StreamReject};
@@ -68,6 +69,11 @@ impl StagePlan {
     /// Whether it shares a source's decoding.
     pub fn reads_events(&self) -> bool {
         matches!(self.entry.role, Role::Select | Role::Send)
+    }
+
+    /// Whether its input has a stream's headers.
+    pub fn reads_stream(&self) -> bool {
+        self.reads_events() && self.stream.as_ref().is_some_and(|stream| stream.source.is_stream)
     }
 }
 
@@ -162,30 +168,22 @@ impl Stage {
         }
     }
 
-    /// Takes the `fresh` rows of its source, which are the records from the `first` on.
+    /// Takes the `fresh` rows of its source, which are the `records` from a position on.
     pub(in crate::operator) fn take_events(
         &mut self,
         events: &Events,
         fresh: &BooleanBuffer,
-        (records, first): (&Records, usize),
+        records: (&Records, usize),
         now: Micros,
     ) -> Result<()> {
-        let (partition, record) = (self.shelf.partition, |row| records.get(first + row));
+        let (Progress { clock, next_offset, .. }, stage) =
+            (&mut self.progress, (&self.plan.entry, self.shelf.partition));
+        let arrivals = Arrivals::new((events, fresh), records, stage, self.plan.reads_stream(), &mut clock.watermark);
         match &mut self.work {
             Work::Select(stream) => {
-                self.out.select(stream, events.rows.clone(), fresh, |row| (partition, record(row).offset))
+                self.out.select(stream, events.rows.clone(), &arrivals.present, |row| arrivals.traces[row])
             }
-            Work::Send(sender) => {
-                let (clock, out) = (&mut self.progress.clock, &mut self.out);
-                sender.hear(clock, self.progress.next_offset, now);
-                let past_end = self.plan.entry.past_ends.get(partition as usize).copied().unwrap_or(0);
-                if self.progress.next_offset >= past_end {
-                    return sender.take(events, (fresh, false), &record, clock, out);
-                }
-                let are_past = BooleanBuffer::collect_bool(fresh.len(), |row| record(row).offset < past_end);
-                sender.take(events, (&(fresh & &are_past), true), &record, clock, out)?;
-                sender.take(events, (&(fresh & &!&are_past), false), &record, clock, out)
-            }
+            Work::Send(sender) => sender.take(&arrivals, *next_offset, clock, now, &mut self.out),
             _ => bail!("this is a bug: a stage was given events"),
         }
     }

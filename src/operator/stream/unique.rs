@@ -45,7 +45,7 @@ impl Unique {
 
 impl Operator for Unique {
     fn take_events(&mut self, keys: &Packed, events: Vec<Event>, bench: &mut Bench) -> Result<()> {
-        let mut kept = Batch::default();
+        let (mut kept, mut traces) = (Batch::default(), Vec::new());
         for ((entry, key), event) in self.state.find(keys, bench.store)?.into_iter().zip(keys.iter()).zip(&events) {
             if self.state.get(entry).iter().any(|time| (time - event.time).abs() < self.period.max(1)) {
                 continue;
@@ -56,10 +56,11 @@ impl Operator for Unique {
             }
             if !event.is_past {
                 kept.push(Some(event));
+                traces.push(event.trace(bench.settled));
             }
         }
         let wanted = BooleanBuffer::new_set(kept.origins.len());
-        bench.out.select(bench.stream, kept.read(&mut self.reader)?.rows, &wanted, |row| kept.origins[row])
+        bench.out.select(bench.stream, kept.read(&mut self.reader)?.rows, &wanted, |row| traces[row])
     }
 
     fn step(&mut self, due: Due, bench: &mut Bench) -> Result<bool> {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::time::Micros;
 
 /// So many wrong clocks among so many records in a row do no harm.
-const DOUBTED: usize = 10;
+pub const DOUBTED: usize = 10;
 const AMONG: i64 = 1000;
 
 /// The latest time that more than [`DOUBTED`] of any [`AMONG`] records in a row have reached.

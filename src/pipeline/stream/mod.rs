@@ -179,6 +179,8 @@ impl Stream {
         if let Some((other, topic)) = topics.find(|(_, topic)| **topic == self.topic) {
             bail!("{topic} is the topic of {other}; a stream needs one of its own");
         }
+        let own_topics = format!("{}-rekap-", inputs.pipeline);
+        ensure!(!self.topic.starts_with(&own_topics), "topics that begin with {own_topics} are internal");
         let upstream = |own: &&Arc<Stream>| earlier.iter().find(|before| before.name == own.source.name);
         let mut before = std::iter::successors(earlier.iter().find(|own| own.name == self.source.name), upstream);
         // While they catch up, partitions can be days apart, and mixing them would make good events late.

@@ -70,14 +70,17 @@ impl Stream {
         let time = (0..output.names.len()).filter(|column| !is_metadata(&output.names[*column])).find(is_time);
         let time = time.with_context(|| {
             format!(
-                "{name} is read by others, so it must pass on an event time: select {} AS a column",
+                "{name} is read by others, so it must pass on an event time: select {} AS ts, or under any name but an added column's",
                 source.event_time
             )
         })?;
         let columns = output.names.iter().zip(&output.kinds).filter(|(name, _)| !is_metadata(name));
         let fields = columns.map(|(name, kind)| field(name, kind, zone)).collect();
         let spelling = Spelling { zone, ..Spelling::default() };
-        Ok(Source::new(name.clone(), self.topic.clone(), spelling, output.names[time].clone(), fields))
+        Ok(Source {
+            is_stream: true,
+            ..Source::new(name.clone(), self.topic.clone(), spelling, output.names[time].clone(), fields)
+        })
     }
 }
 

@@ -105,7 +105,7 @@ impl Pattern {
         let mut conditions = Vec::new();
         for (number, variable) in program.variables.iter().enumerate() {
             let condition = defined(variable).map_or(Ok("true".to_owned()), |own| words.condition(own, number, 0))?;
-            conditions.push(format!("true AND ({condition}) AS c{number}"));
+            conditions.push(format!("({condition}) IS TRUE AS c{number}"));
         }
         let (depth, used) =
             (words.depth, words.columns.iter().map(|name| Expr::Column(Column::new_unqualified(name))).collect());
@@ -242,6 +242,9 @@ impl Words<'_> {
                 ("count", [FunctionArg::Unnamed(FunctionArgExpr::QualifiedWildcard(variable))]) => {
                     let number = self.variable(&syntax::last_name(variable));
                     ("count(*)".to_owned(), Some(number.with_context(|| format!("{variable} is not in the PATTERN"))?))
+                }
+                _ if matches!(expr, ast::Expr::Function(own) if own.filter.is_some()) => {
+                    bail!("FILTER is not supported in MEASURES")
                 }
                 _ if sql::is_aggregate(&name) => self.of_one_variable(expr)?,
                 _ => return Ok(None),
