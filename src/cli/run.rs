@@ -130,9 +130,13 @@ impl Run {
 pub fn until(engine: &Engine, ends: &crate::worker::Ends) -> Result<Tally> {
     engine.await_partitions(&process::is_stopping)?;
     let (mut progress, (_, total)) = (Progress::new("reading"), engine.tasks().progress(ends, false));
-    let before = engine.stream_counts();
+    let (before, mut regrouped) = (engine.stream_counts(), 0);
     let mut tally = engine.run(Some(ends), &process::is_stopping, &mut |tasks| {
-        progress.report(Report::Progress { done: total.saturating_sub(tasks.progress(ends, false).1), total });
+        // After the sources come the batches that streams have sent on.
+        let (left, batches) = (tasks.progress(ends, false).1, tasks.stage_lag());
+        regrouped = regrouped.max(batches);
+        let (left, total) = if left > 0 || regrouped == 0 { (left, total) } else { (batches, regrouped) };
+        progress.report(Report::Progress { done: total.saturating_sub(left), total });
     })?;
     drop(progress);
     for (name, now) in engine.stream_counts() {

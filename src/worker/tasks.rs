@@ -265,6 +265,12 @@ impl Tasks {
         }
     }
 
+    /// Of the topics that only streams' stages read.
+    pub fn stage_lag(&self) -> u64 {
+        let slots = self.all().into_iter().filter(|slot| self.plans[&slot.place.0].lanes.is_empty());
+        slots.map(|slot| slot.lock().lag() as u64).sum()
+    }
+
     /// How many offsets have been read, and how many there are to read up to `ends`: counting from where
     /// each task's history begins, or else not counting what has been read.
     pub fn progress(&self, ends: &Ends, from_beginning: bool) -> (u64, u64) {

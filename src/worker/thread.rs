@@ -18,6 +18,8 @@ const READ_WAIT: Duration = Duration::from_millis(20);
 /// Between commits of the streams' output: once a thread has caught up, and while it is behind.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(50);
 const CATCHING_UP_OUTPUT_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that a stream's partition makes way for the others.
+const LONGEST_BREAK: Duration = Duration::from_secs(20);
 /// What a part of a batch may add to memory however small the budget, for all threads together.
 const LEAST_PART_BYTES: usize = 32 << 20;
 
@@ -31,6 +33,9 @@ struct Held {
     /// How much that is expected to grow with each of the next records.
     bytes_per_record: usize,
     has_stages: bool,
+    /// Whether it has just been put out of memory, and since when it has been making way for that reason.
+    was_evicted: bool,
+    on_break_since: Option<Instant>,
     is_followed: bool,
     is_finished: bool,
 }
@@ -80,6 +85,7 @@ impl<'a> FoldThread<'a> {
             thread.checkpoint(&over, Trigger::End)?;
             thread.held.retain(|_, held| held.is_followed || held.slot.is_active());
             thread.commit_due_output()?;
+            thread.take_turns(&mut *reader)?;
             if last_checkpoint.elapsed() >= drive.engine.settings.checkpoint_interval {
                 thread.checkpoint(&thread.feeds(), Trigger::Timer)?;
                 drive.tasks.store.seal()?;
@@ -109,7 +115,17 @@ impl<'a> FoldThread<'a> {
         drop(task);
         self.held.insert(
             feed,
-            Held { slot, end, memory_bytes, bytes_per_record, has_stages, is_followed, is_finished: !is_followed },
+            Held {
+                slot,
+                end,
+                memory_bytes,
+                bytes_per_record,
+                has_stages,
+                was_evicted: false,
+                on_break_since: None,
+                is_followed,
+                is_finished: !is_followed,
+            },
         );
         self.next_feed += 1;
         Ok(())
@@ -186,6 +202,30 @@ impl<'a> FoldThread<'a> {
         Ok(is_done)
     }
 
+    /// Streams' partitions that are behind and do not fit into memory together would keep putting each other out. So
+    /// one that has been put out waits for the others to catch up.
+    fn take_turns(&mut self, reader: &mut dyn Reader) -> Result<()> {
+        if self.held.values().all(|held| !held.was_evicted && held.on_break_since.is_none()) {
+            return Ok(());
+        }
+        let is_busy = |held: &Held| {
+            let (task, is_reading) = (held.slot.lock(), held.is_followed && held.on_break_since.is_none());
+            is_reading && task.folds().next().is_none() && task.is_behind(time::now())
+        };
+        let mut busy = self.held.values().filter(|held| is_busy(held)).count();
+        for (&feed, held) in self.held.iter_mut().filter(|(_, held)| held.is_followed) {
+            if std::mem::take(&mut held.was_evicted) && busy > 1 && is_busy(held) {
+                reader.stop(feed);
+                (held.on_break_since, busy) = (Some(Instant::now()), busy - 1);
+            } else if held.on_break_since.take_if(|since| busy == 0 || since.elapsed() > LONGEST_BREAK).is_some() {
+                let task = held.slot.lock();
+                reader.follow(feed, &task.topic, task.partition, task.next_offset())?;
+                busy += 1;
+            }
+        }
+        Ok(())
+    }
+
     fn budget(&self) -> usize {
         self.drive.share(self.drive.engine.settings.budget.cells())
     }
@@ -200,6 +240,7 @@ impl<'a> FoldThread<'a> {
                 break;
             }
             self.checkpoint(&[feed], Trigger::Memory)?;
+            self.held.entry(feed).and_modify(|held| held.was_evicted = true);
         }
         Ok(())
     }

@@ -3,7 +3,6 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.time.Instant;
 import org.apache.flink.api.common.functions.AggregateFunction;
-import org.apache.flink.api.common.serialization.SerializationSchema;
 import org.apache.flink.api.common.typeinfo.Types;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.connector.base.DeliveryGuarantee;
@@ -19,6 +18,7 @@ import org.apache.flink.streaming.api.windowing.assigners.TumblingEventTimeWindo
 import org.apache.flink.streaming.api.windowing.assigners.WindowAssigner;
 import org.apache.flink.streaming.api.windowing.windows.TimeWindow;
 import org.apache.flink.util.Collector;
+import org.apache.kafka.clients.producer.ProducerRecord;
 
 /** Flink's DataStream API from Kafka to Kafka, exactly once, with state on the heap and a checkpoint every second. */
 public class FlinkStreams {
@@ -67,18 +67,16 @@ public class FlinkStreams {
     return sales.window(window).aggregate(new Totals(), new Write<K>(), cell, cell, Types.STRING);
   }
 
-  static byte[] part(String row, boolean isKey) {
-    int tab = row.indexOf('\t');
-    return isKey && tab < 0 ? null : row.substring(isKey ? 0 : tab + 1, isKey ? tab : row.length()).getBytes(StandardCharsets.UTF_8);
-  }
-
   public static class Tally {
     public long count, cents;
   }
 
-  record Part(boolean isKey) implements SerializationSchema<String> {
-    public byte[] serialize(String row) {
-      return part(row, isKey);
+  /** Without the event's time, for which the broker would delete the record. */
+  record Records(String topic) implements KafkaRecordSerializationSchema<String> {
+    public ProducerRecord<byte[], byte[]> serialize(String row, KafkaSinkContext context, Long time) {
+      int tab = row.indexOf('\t');
+      var key = tab < 0 ? null : row.substring(0, tab).getBytes(StandardCharsets.UTF_8);
+      return new ProducerRecord<>(topic, key, row.substring(tab + 1).getBytes(StandardCharsets.UTF_8));
     }
   }
 
@@ -95,11 +93,10 @@ public class FlinkStreams {
           case "hop" -> windows(sales.keyBy(s -> s.city, Types.STRING), SlidingEventTimeWindows.of(minute.multipliedBy(10), minute));
           default -> windows(sales.keyBy(s -> s.user, Types.LONG), EventTimeSessionWindows.withGap(minute.multipliedBy(30)));
         };
-    var records = KafkaRecordSerializationSchema.<String>builder().setTopic(args[7]);
     rows.sinkTo(
         KafkaSink.<String>builder()
             .setBootstrapServers(job.brokers())
-            .setRecordSerializer(records.setKeySerializationSchema(new Part(true)).setValueSerializationSchema(new Part(false)).build())
+            .setRecordSerializer(new Records(args[7]))
             .setDeliveryGuarantee(DeliveryGuarantee.EXACTLY_ONCE)
             .setTransactionalIdPrefix(args[7])
             .setProperty("transaction.timeout.ms", "600000")
