@@ -203,6 +203,21 @@ fn an_edit_neither_fires_for_the_past_nor_reopens_what_was_freed() {
 }
 
 #[test]
+fn an_edit_after_a_crash_carries_on_exactly() {
+    Site::on_both_logs(|site| {
+        let pipeline = |query| with_stream("unique_key = 'n', unique_for = '1 day'", query);
+        site.produce(&sales(0..100), 2);
+        let worker = site.start(&pipeline("SELECT n FROM sales WHERE n % 10 = 0"), &[]);
+        eventually("the rows are written", || site.call_with(&["status"], b"").stdout.contains("| 10 "));
+        eventually("they are committed", || numbers(&site, "out").len() == 10);
+        drop(worker);
+        site.produce(&sales(95..110), 2);
+        site.ok(&["replay", site.file("p.sql", &pipeline("SELECT n FROM sales"))]);
+        assert_eq!(numbers(&site, "out"), Vec::from_iter((0..100).step_by(10).chain(100..110)));
+    });
+}
+
+#[test]
 fn a_changed_stream_carries_on_or_writes_a_new_topic() {
     Site::on_both_logs(|site| {
         let replay =

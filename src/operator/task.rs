@@ -267,6 +267,10 @@ impl Task {
         self.stages_mut().for_each(|stage| stage.end(now));
     }
 
+    pub fn needs_checkpoint(&self) -> bool {
+        self.stages().any(Stage::needs_checkpoint)
+    }
+
     pub fn is_full(&self) -> bool {
         self.stages().any(Stage::is_full)
     }

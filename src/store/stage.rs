@@ -25,6 +25,8 @@ pub struct StageBuild {
     /// The pipeline file that defines its stream or table, and the name there.
     pub sql: String,
     pub name: String,
+    /// Those of the definitions that a gatherer has carried on from. What one of them wrote, it must make again.
+    pub earlier: Vec<(String, String)>,
     /// The topic that its stream writes. A stream's stages have it in common, and also their `generation`.
     pub target: String,
     pub generation: u32,

@@ -134,6 +134,9 @@ impl Engine {
                 continue;
             };
             for stage in catalog.stages.values_mut().filter(|stage| stage.generation == generation) {
+                if stage.role == Role::Gather && fate == Fate::CarryOn(generation) {
+                    stage.earlier.push((stage.sql.clone(), stage.name.clone()));
+                }
                 (stage.sql, stage.name, stage.is_live) = (pipeline.sql.clone(), stream.name.clone(), true);
             }
         }
@@ -152,6 +155,7 @@ impl Engine {
         catalog.add_stage(StageBuild {
             role: Role::Archive,
             sql: String::new(),
+            earlier: Vec::new(),
             name: table.name.clone(),
             target: versions.clone(),
             generation: catalog.next_build(),
@@ -201,6 +205,7 @@ impl Engine {
         let first = StageBuild {
             role: Role::Select,
             sql: pipeline.sql.clone(),
+            earlier: Vec::new(),
             name: stream.name.clone(),
             target: stream.topic.clone(),
             generation,

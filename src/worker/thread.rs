@@ -145,8 +145,11 @@ impl<'a> FoldThread<'a> {
     fn deliver_below(&mut self, feed: Feed, delivery: Delivery, end: i64) -> Result<()> {
         loop {
             let is_done = self.fold(feed, delivery, end)?;
-            if self.held.get(&feed).is_some_and(|held| held.has_stages && held.slot.lock().is_full()) {
-                self.checkpoint(&[feed], Trigger::Output)?;
+            let task = self.held.get(&feed).filter(|held| held.has_stages).map(|held| held.slot.lock());
+            match task.map(|task| (task.needs_checkpoint(), task.is_full())) {
+                Some((true, _)) => self.checkpoint(&[feed], Trigger::End)?,
+                Some((_, true)) => self.checkpoint(&[feed], Trigger::Output)?,
+                _ => {}
             }
             self.keep_to_budget()?;
             if is_done {

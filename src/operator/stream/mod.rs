@@ -12,6 +12,8 @@ mod counts;
 mod gatherer;
 mod inputs;
 mod join;
+mod marker;
+mod matches;
 mod out;
 mod panes;
 mod parcel;

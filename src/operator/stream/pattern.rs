@@ -1,153 +1,34 @@
 //! `MATCH_RECOGNIZE`: each key keeps its recent events, with the variables that each fits.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use datafusion::arrow::array::{ArrayRef, BooleanArray, Int64Array};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::nullif;
-use serde::{Deserialize, Serialize};
 
-use super::answers::{Answers, Row};
 use super::gatherer::{Bench, Operator, STEP_TIMERS};
 use super::inputs::Due;
+use super::matches::{Matches, Run};
 use super::out::Out;
 use super::parcel::{Batch, Event, Reader};
-use super::state::{Kept, Saved, State};
+use super::state::{Saved, State};
 use super::timers::Alarm;
 use crate::operator::FoldPlan;
 use crate::operator::events::NamedExpr;
 use crate::packed::Packed;
 use crate::pipeline::Stream;
-use crate::pipeline::stream::{Grouping, Operation, Outcome, Pattern};
+use crate::pipeline::stream::{Grouping, Pattern};
 use crate::sql::{RowExpr, batch_of};
 use crate::store::Store;
 use crate::store::keys::Shelf;
 use crate::time::Micros;
-
-#[derive(Default, Serialize, Deserialize)]
-struct Run {
-    /// In order, each with a bit for each variable that it fits.
-    events: VecDeque<(Event, u64)>,
-    /// The first at which a match may still begin, and the first at which one could if an event came between the later
-    /// ones. Those before that are for `PREV`.
-    start: usize,
-    floor: usize,
-    /// How many of the last have no bits yet. Between steps there are none.
-    #[serde(skip)]
-    unjudged: usize,
-}
-
-impl Kept for Run {
-    fn is_empty(&self) -> bool {
-        self.events.is_empty()
-    }
-
-    fn heap_bytes(&self) -> usize {
-        self.events.capacity() * self.events.front().map_or(0, |(event, _)| event.bytes())
-    }
-}
-
-impl Run {
-    /// Makes room for an event at `time`, and gives the later ones, which went ahead while all partitions rested.
-    /// It is an error, with that time, if one of them is in a match that the event could have changed.
-    fn rewind(&mut self, time: Micros, within: Micros) -> Result<Vec<Event>, Micros> {
-        let at = self.events.partition_point(|(event, _)| event.time <= time);
-        match self.events.get(at) {
-            None => return Ok(Vec::new()),
-            Some((later, _)) if at < self.floor && later.time <= time + within => return Err(later.time),
-            Some(_) => {}
-        }
-        let later = self.events.drain(at..).skip(self.floor.saturating_sub(at)).map(|(event, _)| event).collect();
-        self.floor = self.floor.min(at);
-        self.start = self.floor;
-        Ok(later)
-    }
-
-    fn trim(&mut self, pattern: &Pattern, settled: Micros) {
-        let too_old = self.events.partition_point(|(event, _)| event.time + pattern.within < settled);
-        self.floor = self.floor.max(too_old.min(self.start));
-        let unneeded = self.floor.saturating_sub(pattern.depth.max(1));
-        self.events.drain(..unneeded);
-        (self.start, self.floor) = (self.start - unneeded, self.floor - unneeded);
-    }
-}
 
 pub struct Matcher {
     conditions: Vec<NamedExpr>,
     measures: FoldPlan,
     reader: Reader,
     state: State<Run>,
-}
-
-/// Matches on their way out.
-struct Matches<'a> {
-    pattern: &'a Pattern,
-    settled: Micros,
-    answers: Answers<'a>,
-    events: Batch,
-    /// For each event: its match's cell, its variable, and the four marks that `Pattern` names.
-    cells: Vec<u32>,
-    variables: Vec<i64>,
-    marks: [Vec<bool>; 4],
-}
-
-impl<'a> Matches<'a> {
-    fn new(&Bench { stream, settled, .. }: &Bench<'a>) -> Result<Matches<'a>> {
-        let Operation::Pattern(pattern, grouping) = &stream.operation else {
-            bail!("this is a bug: there is no pattern")
-        };
-        let (events, cells, variables, marks) = Default::default();
-        Ok(Matches { pattern, settled, answers: Answers::new(stream, grouping), events, cells, variables, marks })
-    }
-
-    fn add(&mut self, key: &[u8], run: &Run, variables: &[u8]) {
-        let last = &run.events[run.start + variables.len() - 1].0;
-        if last.is_past {
-            return;
-        }
-        // A match that is still to come may have begun so much earlier.
-        let trace = Some(last.trace(self.settled.saturating_sub(self.pattern.within)));
-        let cell = self.answers.add(key, Row { trace, ..Row::default() });
-        for (at, variable) in variables.iter().enumerate() {
-            self.events.push(Some(&run.events[run.start + at].0));
-            self.cells.push(cell);
-            self.variables.push(i64::from(*variable));
-            let (before, after) = (&variables[..at], &variables[at + 1..]);
-            let marks = [
-                !before.iter().rev().any(|own| own == variable),
-                !after.contains(variable),
-                before.is_empty(),
-                after.is_empty(),
-            ];
-            self.marks.iter_mut().zip(marks).for_each(|(all, own)| all.push(own));
-        }
-    }
-
-    /// Takes the matches that are settled, given that no more events are to come before `reached`. While all
-    /// partitions rest, a match is taken as it stands. Gives the timer that the run needs next.
-    fn take_from(&mut self, key: &[u8], run: &mut Run, reached: Micros) -> Option<(Alarm, Micros)> {
-        let pattern = self.pattern;
-        run.trim(pattern, self.settled);
-        while run.start < run.events.len() {
-            let deadline = run.events[run.start].0.time + pattern.within;
-            let in_time = run.events.range(run.start..).take_while(|(event, _)| event.time <= deadline);
-            let Outcome { best, is_open } = pattern.program.run(in_time.map(|(_, fits)| *fits));
-            let is_over = run.events.back().is_some_and(|(last, _)| last.time > deadline)
-                || (deadline < reached && reached < Micros::MAX);
-            match best {
-                Some(best) if !is_open || is_over || reached == Micros::MAX => {
-                    self.add(key, run, &best);
-                    run.start += if pattern.overlaps { 1 } else { best.len() };
-                    run.floor = run.start;
-                }
-                None if !is_open || is_over => run.start += 1,
-                _ => return Some((if reached == Micros::MAX { Alarm::Free } else { Alarm::Write }, deadline + 1)),
-            }
-        }
-        run.events.back().map(|(last, _)| (Alarm::Free, last.time + pattern.within + 1))
-    }
 }
 
 impl Matcher {

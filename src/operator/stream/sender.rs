@@ -6,14 +6,11 @@ use anyhow::Result;
 use datafusion::arrow::array::{ArrayRef, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::logical_expr::Expr;
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::arrivals::Arrivals;
 use super::out::Out;
-use super::parcel::{Event, Mark, Parcel, Rest, Rows};
-use super::watermark::{DOUBTED, Watermark};
-use crate::log::Topic;
+use super::parcel::{Event, Parcel, Rows};
 use crate::operator::events::NamedExpr;
 use crate::operator::fold_plan::narrow;
 use crate::packed::Packed;
@@ -21,25 +18,7 @@ use crate::pipeline::stream::{Operation, Window};
 use crate::pipeline::{Stream, Summary};
 use crate::sql::batch_of;
 use crate::summary::encode_keys;
-use crate::time::{MINUTE, Micros, SECOND};
-
-/// A partition rests once it has had nothing for this long.
-const IDLE: Micros = 8 * SECOND;
-const MARK_INTERVAL: Micros = SECOND;
-/// After waking, a join gives its table this long to show that it has news too.
-const TABLE_WAIT: Micros = 3 * SECOND;
-
-/// What is stored of a sender.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Clock {
-    pub watermark: Watermark,
-    /// By the wall clock. Zero until it has been opened.
-    last_heard: Micros,
-    last_mark: Option<Mark>,
-    /// The latest event time that was not ahead of the wall clock, and the last offset that came over `wait` after it.
-    latest: Option<Micros>,
-    last_tardy: Option<i64>,
-}
+use crate::time::Micros;
 
 pub struct Sender {
     stream: Arc<Stream>,
@@ -47,14 +26,6 @@ pub struct Sender {
     filters: Vec<NamedExpr>,
     key: Vec<NamedExpr>,
     columns: Vec<usize>,
-    /// As last seen, and when.
-    ends: Vec<i64>,
-    seen_at: Micros,
-    /// When and at which offset it woke, until a mark has given the ends since then.
-    waking: Option<(Micros, i64)>,
-    is_awake: bool,
-    marked_at: Micros,
-    has_unmarked_rows: bool,
 }
 
 /// The positions of the source's columns that a window's measures read.
@@ -102,38 +73,10 @@ impl Sender {
             filters: compile(summary.map_or(&[], |summary| &summary.filters))?,
             key: compile(&stream.regrouping_key())?,
             columns: summary.map(measured_columns).unwrap_or_default(),
-            ends: Vec::new(),
-            seen_at: Micros::MIN,
-            waking: None,
-            is_awake: false,
-            marked_at: Micros::MIN,
-            has_unmarked_rows: false,
         })
     }
 
-    pub fn see(&mut self, topic: &Topic, now: Micros) {
-        (self.ends, self.seen_at) = (topic.ends(), now);
-    }
-
-    /// The stage stood at `offset`.
-    pub fn take(
-        &mut self,
-        arrivals: &Arrivals,
-        offset: i64,
-        clock: &mut Clock,
-        now: Micros,
-        out: &mut Out,
-    ) -> Result<()> {
-        if !std::mem::replace(&mut self.is_awake, true) {
-            self.waking = Some((now, offset));
-        }
-        clock.last_heard = now;
-        for row in (&arrivals.past | &arrivals.present).set_indices() {
-            match arrivals.events.times[row] {
-                time if time < now - self.stream.wait => clock.last_tardy = Some(arrivals.traces[row].origin.1),
-                time => clock.latest = clock.latest.max(Some(time).filter(|time| *time <= now)),
-            }
-        }
+    pub fn take(&self, arrivals: &Arrivals, out: &mut Out) -> Result<()> {
         // A join has no state to make from the past.
         if arrivals.past.count_set_bits() > 0 && !matches!(self.stream.operation, Operation::Join(_)) {
             self.send(arrivals, true, out)?;
@@ -141,7 +84,7 @@ impl Sender {
         self.send(arrivals, false, out)
     }
 
-    fn send(&mut self, arrivals: &Arrivals, are_past: bool, out: &mut Out) -> Result<()> {
+    fn send(&self, arrivals: &Arrivals, are_past: bool, out: &mut Out) -> Result<()> {
         let (Arrivals { events, traces, .. }, fresh) =
             (arrivals, if are_past { &arrivals.past } else { &arrivals.present });
         let (stream, mut flaws, origin) = (&*self.stream, Vec::new(), |row: usize| traces[row].origin);
@@ -194,61 +137,6 @@ impl Sender {
         for (partition, chosen) in (0..).zip(&by_partition) {
             out.send(partition, chosen, &pack, &|at| origin(rows[at]))?;
         }
-        self.has_unmarked_rows |= !rows.is_empty();
         Ok(())
-    }
-
-    /// Sends a mark if there is news, and if one is due or `is_wanted`. Says whether it did.
-    pub fn mark(&mut self, clock: &mut Clock, offset: i64, now: Micros, is_wanted: bool, out: &mut Out) -> bool {
-        if clock.last_heard == 0 {
-            clock.last_heard = now;
-        }
-        let is_at_end = self.ends.get(self.partition as usize).is_some_and(|end| offset >= *end);
-        let was_final = |rest: &Rest| rest.is_final && rest.offset == offset && is_at_end;
-        let last_rest = clock.last_mark.as_ref().and_then(|mark| mark.rest);
-        let is_idle = is_at_end && self.seen_at >= clock.last_heard + IDLE;
-        let rest = is_idle.then(|| self.rest(clock, offset, false)).or(last_rest.filter(was_final));
-        (is_wanted || now >= self.marked_at.saturating_add(MARK_INTERVAL))
-            && self.send_mark(clock, offset, rest, now, out)
-    }
-
-    /// A run ends at `offset`.
-    pub fn end(&mut self, clock: &mut Clock, offset: i64, now: Micros, out: &mut Out) {
-        let is_said = |rest: Rest| {
-            rest.offset == offset && !self.is_awake && rest.is_long == self.rest(clock, offset, true).is_long
-        };
-        if !clock.last_mark.as_ref().and_then(|mark| mark.rest).is_some_and(is_said) {
-            self.send_mark(clock, offset, Some(self.rest(clock, offset, true)), now, out);
-        }
-    }
-
-    fn rest(&self, clock: &Clock, offset: i64, is_final: bool) -> Rest {
-        let is_long = clock.last_heard > 0 && self.seen_at >= clock.last_heard + self.stream.lateness.max(MINUTE);
-        Rest { offset, is_final, is_long }
-    }
-
-    fn send_mark(&mut self, clock: &mut Clock, offset: i64, rest: Option<Rest>, now: Micros, out: &mut Out) -> bool {
-        let table_wait = if matches!(self.stream.operation, Operation::Join(_)) { TABLE_WAIT } else { 0 };
-        let own_end = self.ends.get(self.partition as usize).copied().unwrap_or(0);
-        let woken =
-            self.waking.take_if(|(at, offset)| rest.is_some() || (own_end > *offset && now >= *at + table_wait));
-        let watermark = if self.waking.is_some() { Micros::MIN } else { clock.watermark.time };
-        // On a quiet topic, ten records take long. A clock that the wall clock bears out needs no others to do so.
-        let is_punctual =
-            self.waking.is_none() && clock.last_tardy.is_none_or(|tardy| offset - tardy > DOUBTED as i64 + 1);
-        let punctual = clock.latest.filter(|_| is_punctual);
-        let (partition, partitions) = (self.partition, self.ends.len() as i32);
-        let mark = Mark { partition, partitions, watermark, punctual, rest, ends: Vec::new() };
-        let is_news = self.has_unmarked_rows || woken.is_some() || clock.last_mark.as_ref() != Some(&mark);
-        // One that has not read yet would only take back its rest.
-        if !is_news || partitions == 0 || (rest.is_none() && !self.is_awake) {
-            return false;
-        }
-        let is_final = rest.is_some_and(|rest| rest.is_final);
-        let ends = if woken.is_some() && !is_final { self.ends.clone() } else { Vec::new() };
-        out.broadcast(&Parcel::Mark(Mark { ends, ..mark.clone() }));
-        (clock.last_mark, self.marked_at, self.has_unmarked_rows) = (Some(mark), now, false);
-        self.is_awake = rest.is_none();
-        true
     }
 }

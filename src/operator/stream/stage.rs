@@ -9,14 +9,15 @@ use serde::{Deserialize, Serialize};
 use super::arrivals::Arrivals;
 use super::gatherer::Gatherer;
 use super::inputs::Inputs;
+use super::marker::{Clock, Marker};
 use super::out::{Counts, Out, StreamReject};
-use super::sender::{Clock, Sender};
+use super::sender::Sender;
 use super::versions::{self, Freshness, Relay};
 use crate::codec;
 use crate::log::{Outbox, Record, Records, Topic};
 use crate::operator::{Events, Ledger};
-use crate::pipeline::Stream;
 use crate::pipeline::stream::Operation;
+use crate::pipeline::{Pipeline, Stream};
 use crate::store::keys::Shelf;
 use crate::store::{BuildId, Checkpoint, Entries, Role, StageBuild, Store};
 use crate::time::Micros;
@@ -46,10 +47,20 @@ struct Progress {
 
 enum Work {
     Select(Arc<Stream>),
-    Send(Sender),
+    Send(Sender, Marker),
     Gather(Gatherer),
     Archive,
     Relay(Relay),
+}
+
+/// Which one a gatherer goes by.
+#[derive(PartialEq)]
+enum Definition {
+    Current,
+    /// It crashed before an edit, and is making again what it had written.
+    Earlier,
+    /// It has done so, and its state is stored.
+    Outgoing,
 }
 
 pub struct Stage {
@@ -61,6 +72,7 @@ pub struct Stage {
     out: Out,
     /// Of its input, when that was last seen.
     partitions: i32,
+    definition: Definition,
     has_marked: bool,
     state_bytes: usize,
 }
@@ -88,11 +100,18 @@ impl Stage {
             ledger: Ledger { topic_id, ..Ledger::default() },
             ..Progress::default()
         });
+        let (written, revision): (u64, usize) = store.get(&shelf.written())?.unwrap_or_default();
+        let earlier = entry.earlier.get(revision).filter(|_| progress.counts.records < written);
+        let earlier =
+            earlier.map(|(sql, name)| Pipeline::plan(sql)?.stream(name).cloned().context("the catalog is damaged"));
+        let earlier = earlier.transpose()?;
         let work = match (entry.role, &plan.stream) {
             (Role::Archive, _) => Work::Archive,
             (Role::Select, Some(stream)) => Work::Select(stream.clone()),
-            (Role::Send, Some(stream)) => Work::Send(Sender::new(stream, partition)?),
-            (Role::Gather, Some(stream)) => Work::Gather(Gatherer::open(stream, shelf, store)?),
+            (Role::Send, Some(stream)) => Work::Send(Sender::new(stream, partition)?, Marker::new(stream, partition)),
+            (Role::Gather, Some(stream)) => {
+                Work::Gather(Gatherer::open(earlier.as_ref().unwrap_or(stream), shelf, store)?)
+            }
             (_, stream) => match stream.as_ref().map(|stream| &stream.operation) {
                 Some(Operation::Join(join)) => Work::Relay(Relay::new(join)?),
                 _ => bail!("the catalog is damaged: {} has a stage that it cannot have", entry.name),
@@ -101,7 +120,7 @@ impl Stage {
         let out = Out {
             outbox: Outbox::new(&entry.output, plan.stream.as_ref().map_or(&entry.input, |own| &own.source.topic)),
             counts: progress.counts,
-            written: store.get(&shelf.written())?.unwrap_or(0),
+            written,
             rejects: store.get(&shelf.rejects())?.unwrap_or_default(),
             has_new_rejects: false,
             name: entry.name.clone(),
@@ -116,6 +135,7 @@ impl Stage {
             work,
             out,
             partitions: 0,
+            definition: if earlier.is_some() { Definition::Earlier } else { Definition::Current },
             has_marked: false,
             state_bytes: 0,
         })
@@ -163,8 +183,8 @@ impl Stage {
 
     pub(in crate::operator) fn see(&mut self, topic: &Topic, now: Micros) {
         self.partitions = topic.partitions.len() as i32;
-        if let Work::Send(sender) = &mut self.work {
-            sender.see(topic, now);
+        if let Work::Send(_, marker) = &mut self.work {
+            marker.see(topic, now);
         }
     }
 
@@ -183,7 +203,10 @@ impl Stage {
             Work::Select(stream) => {
                 self.out.select(stream, events.rows.clone(), &arrivals.present, |row| arrivals.traces[row])
             }
-            Work::Send(sender) => sender.take(&arrivals, *next_offset, clock, now, &mut self.out),
+            Work::Send(sender, marker) => {
+                marker.hear(&arrivals, *next_offset, clock, now);
+                sender.take(&arrivals, &mut self.out)
+            }
             _ => bail!("this is a bug: a stage was given events"),
         }
     }
@@ -197,6 +220,10 @@ impl Stage {
             self.mark_table(false);
             return versions::archive(&fresh, self.shelf.partition, &mut self.out).map(|()| true);
         }
+        if let (Definition::Outgoing, Some(stream)) = (&self.definition, &self.plan.stream) {
+            (self.work, self.definition) =
+                (Work::Gather(Gatherer::open(stream, self.shelf, store)?), Definition::Current);
+        }
         let most_bytes = self.state_bytes + GROWTH_BYTES;
         for record in fresh {
             self.reach(record.offset);
@@ -204,7 +231,7 @@ impl Stage {
                 format!("stream {} failed at offset {} of {}", this.out.name, record.offset, this.plan.entry.input)
             };
             loop {
-                if self.out.is_full() || self.state_bytes > most_bytes {
+                if self.out.is_full() || self.needs_checkpoint() || self.state_bytes > most_bytes {
                     return Ok(false);
                 }
                 self.progress.is_working = self.step(record, store).with_context(|| place(self))?;
@@ -253,7 +280,7 @@ impl Stage {
     pub(in crate::operator) fn mark(&mut self, now: Micros, is_wanted: bool) {
         let Progress { clock, next_offset, .. } = &mut self.progress;
         match &mut self.work {
-            Work::Send(sender) => self.has_marked |= sender.mark(clock, *next_offset, now, is_wanted, &mut self.out),
+            Work::Send(_, marker) => self.has_marked |= marker.mark(clock, *next_offset, now, is_wanted, &mut self.out),
             Work::Archive | Work::Relay(_) => self.mark_table(true),
             Work::Select(_) | Work::Gather(_) => {}
         }
@@ -263,7 +290,7 @@ impl Stage {
     pub(in crate::operator) fn end(&mut self, now: Micros) {
         let Progress { clock, next_offset, ledger, .. } = &mut self.progress;
         match &mut self.work {
-            Work::Send(sender) => sender.end(clock, *next_offset, now, &mut self.out),
+            Work::Send(_, marker) => marker.end(clock, *next_offset, now, &mut self.out),
             Work::Archive | Work::Relay(_) => ledger.known_end = ledger.known_end.min(*next_offset),
             Work::Select(_) | Work::Gather(_) => {}
         }
@@ -271,11 +298,15 @@ impl Stage {
 
     /// What a sender has is of no use until a mark follows it.
     pub(in crate::operator) fn has_output(&self) -> bool {
-        !self.out.outbox.is_empty() && (self.has_marked || !matches!(self.work, Work::Send(_)))
+        !self.out.outbox.is_empty() && (self.has_marked || !matches!(self.work, Work::Send(..)))
     }
 
     pub(in crate::operator) fn is_full(&self) -> bool {
         self.out.is_full()
+    }
+
+    pub(in crate::operator) fn needs_checkpoint(&self) -> bool {
+        self.definition == Definition::Earlier && self.out.counts.records >= self.out.written
     }
 
     /// Without `with_state`, a gatherer stores only how much it has written.
@@ -294,7 +325,7 @@ impl Stage {
             let empty = Outbox::new(&out.outbox.topic, &out.outbox.source_topic);
             checkpoint.outputs.push(std::mem::replace(&mut out.outbox, empty));
             (out.written, self.has_marked) = (out.counts.records, false);
-            entries.put(&[&self.shelf.written()], &out.written);
+            entries.put(&[&self.shelf.written()], &(out.written, self.plan.entry.earlier.len()));
         }
         if let (Work::Gather(gatherer), true) = (&mut self.work, with_state) {
             gatherer.states().into_iter().for_each(|state| state.add_changes(&mut entries));
@@ -304,6 +335,9 @@ impl Stage {
 
     /// Its state has been stored.
     pub(in crate::operator) fn mark_saved(&mut self, evict: bool) {
+        if self.needs_checkpoint() {
+            self.definition = Definition::Outgoing;
+        }
         if let Work::Gather(gatherer) = &mut self.work {
             gatherer.states().into_iter().for_each(|state| state.mark_saved(evict));
             self.state_bytes = gatherer.states().iter().map(|state| state.memory_bytes()).sum();

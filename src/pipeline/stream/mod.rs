@@ -2,6 +2,7 @@
 
 mod grouping;
 mod join;
+mod operation;
 mod output;
 mod pattern;
 mod program;
@@ -16,6 +17,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{Query, TableFactor};
 pub use grouping::{Answer, Grouping};
 pub use join::Join;
+pub use operation::Operation;
 pub use output::Output;
 pub use pattern::Pattern;
 pub use program::{Outcome, Program};
@@ -49,15 +51,6 @@ pub struct Stream {
     pub meaning: String,
     /// Equal for streams of which one can go on from the other's state.
     pub state_meaning: String,
-}
-
-#[derive(Debug)]
-pub enum Operation {
-    Rows,
-    Unique { key: Vec<Expr>, period: Micros },
-    Join(Join),
-    Window(Window, Grouping),
-    Pattern(Pattern, Grouping),
 }
 
 /// What a stream can read.
@@ -101,30 +94,12 @@ impl Stream {
         let (rows, leaf) = RowPlan::of(&plan)?;
 
         let mut options = Options::new(&declared.options, &OPTIONS, problems);
-        let mut operation = match (leaf, window, pattern) {
-            (LogicalPlan::Aggregate(aggregate), Some(window), _) => {
-                ensure!(!rows.unnests(), "a window has one row for each group, so it cannot unnest its aggregates");
-                Operation::Window(window, Grouping::of_window(aggregate, &name, source)?)
-            }
-            (LogicalPlan::Aggregate(aggregate), _, Some(pattern)) => {
-                Operation::Pattern(pattern, Grouping::of(aggregate, &name, &seen)?)
-            }
-            (LogicalPlan::Aggregate(_), ..) => bail!(
-                "a stream aggregates FROM tumble(…), hop(…) or session(…); for totals over any period, create a summary"
-            ),
-            (LogicalPlan::TableScan(_), Some(_), _) => bail!("a window needs GROUP BY window_start"),
-            (LogicalPlan::TableScan(_), ..) => Operation::Rows,
-            (LogicalPlan::Join(join), None, None) => Operation::Join(Join::of(join, source, inputs.tables)?),
-            (LogicalPlan::Sort(_) | LogicalPlan::Limit(_), ..) => bail!("a stream has no end, so no ORDER BY or LIMIT"),
-            (LogicalPlan::Distinct(_), ..) => {
-                bail!("DISTINCT has no bound on its state; use unique_key and unique_for")
-            }
-            (LogicalPlan::Window(_), ..) => {
-                bail!("a stream cannot use OVER; use a window, or MATCH_RECOGNIZE with PREV")
-            }
-            (LogicalPlan::Union(_), ..) => bail!("a stream cannot use UNION"),
-            _ => bail!("a stream filters, selects, unnests, and has one join, window or pattern; let one read another"),
-        };
+        let mut operation = Operation::of(leaf, (window, pattern), (&name, source), inputs)?;
+        let is_window = matches!(operation, Operation::Window(..));
+        ensure!(
+            !(is_window && rows.unnests()),
+            "a window has one row for each group, so it cannot unnest its aggregates"
+        );
         if options.has("unique_key") || options.has("unique_for") {
             ensure!(options.has("unique_key") && options.has("unique_for"), "give both unique_key and unique_for");
             ensure!(matches!(operation, Operation::Rows), "drop resent events in a stream of their own, and read that");
@@ -217,43 +192,6 @@ impl Stream {
             Operation::Window(_, grouping) => grouping.summary.shape(),
             _ => String::new(),
         }
-    }
-}
-
-impl Operation {
-    fn needless_options(&self) -> Vec<(&'static str, &'static str)> {
-        let without_time = |reason| vec![("wait", reason), ("lateness", reason)];
-        let key = ("key", "a window's rows have their window and group as their key");
-        match self {
-            Operation::Rows => without_time("this stream writes each event at once, however late it is"),
-            Operation::Window(Window::Counted { .. }, _) => {
-                [without_time("a count takes every event"), vec![key]].concat()
-            }
-            Operation::Window(..) => vec![key],
-            Operation::Pattern(..) => vec![("lateness", "a match is never revised; give a longer wait")],
-            Operation::Unique { .. } | Operation::Join(_) => Vec::new(),
-        }
-    }
-
-    fn state_meaning(&self, source: &Source) -> String {
-        let of_values = |exprs: &[Expr]| format!("{exprs:?} {}", source.describe(exprs));
-        let own = match self {
-            Operation::Rows => return format!("rows of {}", source.topic),
-            Operation::Unique { key, period } => format!("unique {period} {}", of_values(key)),
-            Operation::Join(Join { key, table, table_key, .. }) => {
-                let of_table = table.source.describe(&[table_key.clone(), table.source.time_column()]);
-                format!("join {} {table_key:?} {of_table}", of_values(std::slice::from_ref(key)))
-            }
-            Operation::Window(window, Grouping { summary, .. }) => {
-                let exprs: Vec<_> = summary.expressions().cloned().collect();
-                format!("{window:?} {:?} {} {}", summary.measures, summary.filters.len(), of_values(&exprs))
-            }
-            Operation::Pattern(pattern, Grouping { summary, .. }) => {
-                let exprs: Vec<_> = summary.dimensions.iter().map(|(expr, _)| expr.clone()).collect();
-                format!("{} {}", pattern.meaning(), of_values(&exprs))
-            }
-        };
-        format!("{own} {}", of_values(&[source.time_column()]))
     }
 }
 
