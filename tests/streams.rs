@@ -169,6 +169,31 @@ fn wrong_clocks_do_no_harm_further_down() {
 }
 
 #[test]
+fn a_pattern_puts_an_event_before_those_that_went_ahead_unless_they_are_matched() {
+    let pattern = "SELECT * FROM sales MATCH_RECOGNIZE (ORDER BY ts MEASURES b.n AS n
+                   PATTERN (a b) WITHIN INTERVAL '1 hour' DEFINE a AS city = 'a', b AS city = 'b')";
+    for (runs, ends, late) in [
+        ("c2 | a1 b3", &[][..], "0"),
+        ("b2 | a1 b3", &[2], "0"),
+        ("a1 c9000 | b3", &[3], "0"),
+        ("a1000 b1010 | c0 | a990 b1005", &[1010], "2"),
+    ] {
+        let site = Site::embedded();
+        for run in runs.split('|') {
+            let sale =
+                |word: &str| json!({"ts": minute(word[1..].parse().unwrap()), "city": word[..1], "n": word[1..]});
+            produce_to(&site, &site.topic, run.split_whitespace().map(sale));
+            site.call_with(&["run", site.file("p.sql", &with_stream("", pattern)), "--until-end"], b"");
+        }
+        assert_eq!(
+            (&numbers(&site, "out")[..], &*site.rows("SELECT count(*) FROM system.rejects")),
+            (ends, late),
+            "{runs}"
+        );
+    }
+}
+
+#[test]
 fn a_quiet_topic_that_is_on_time_does_not_wait_for_ten_more_records() {
     let site = Site::embedded();
     site.produce(&[], 1);
@@ -248,6 +273,11 @@ fn a_changed_stream_carries_on_or_writes_a_new_topic() {
         site.ok(&["replay"]);
         assert_eq!((numbers(&site, "now"), lines(&site, "now", &[]).len()), (vec![15], 1));
         assert_mentions(&replay(&elsewhere, HOURLY).stderr, "has records that out would write again");
+        site.ok(&["replay", site.file("p.sql", SOURCE)]);
+        site.produce(&sales(75..80), 2);
+        site.ok(&["rollback"]);
+        site.ok(&["run", "--until-end"]);
+        assert_eq!(numbers(&site, "now"), [20]);
     });
 }
 

@@ -7,6 +7,12 @@ const C2: u64 = 0x4cf5_ad43_2745_937f;
 /// One hash for each seed. The value is mixed only once for all of them.
 #[inline]
 pub fn hashes<const N: usize>(value: &[u8], seeds: [u64; N]) -> [u64; N] {
+    // Most values are numbers, and a known length makes for far less code.
+    value.try_into().map_or_else(|_| of_any_length(value, seeds), |word: &[u8; 8]| of_any_length(word, seeds))
+}
+
+#[inline(always)]
+fn of_any_length<const N: usize>(value: &[u8], seeds: [u64; N]) -> [u64; N] {
     let mix = |block: u128| {
         let (low, high) = (block as u64, (block >> 64) as u64);
         (low.wrapping_mul(C1).rotate_left(31).wrapping_mul(C2), high.wrapping_mul(C2).rotate_left(33).wrapping_mul(C1))

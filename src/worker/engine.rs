@@ -248,7 +248,7 @@ impl Engine {
         let change = |catalog: &mut Catalog| {
             ensure!(catalog.fingerprint() == seen.fingerprint, "the pipeline was changed meanwhile; try again");
             catalog.apply(command.clone())?;
-            self.restage(catalog)
+            self.restage(catalog, matches!(command, Command::Rollback))
         };
         if let Some(cluster) = &self.cluster {
             cluster.propose(change)?;

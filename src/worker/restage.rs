@@ -42,7 +42,7 @@ fn last_writer<'a>(catalog: &'a Catalog, topic: &str) -> Option<&'a StageBuild> 
 
 impl Engine {
     /// One for each stream.
-    pub(super) fn fates(&self, catalog: &Catalog, pipeline: &Pipeline) -> Result<Vec<Fate>> {
+    fn fates(&self, catalog: &Catalog, pipeline: &Pipeline, is_rollback: bool) -> Result<Vec<Fate>> {
         ensure!(
             pipeline.streams.is_empty() || self.cluster.is_some() || !self.log.is_shared() || !self.store.is_writable(),
             "streams write to Kafka in the transactions of a consumer group, so leave out --standalone"
@@ -57,7 +57,7 @@ impl Engine {
                     Some(old) if old.meaning == stream.meaning && last.is_live => {
                         return Ok(Fate::Keep(last.generation));
                     }
-                    _ if stream.starts_now && !last.is_live => return Ok(Fate::BeginNow),
+                    _ if stream.starts_now && !last.is_live && !is_rollback => return Ok(Fate::BeginNow),
                     Some(old) if old.state_meaning == stream.state_meaning => {
                         return Ok(Fate::CarryOn(last.generation));
                     }
@@ -85,7 +85,7 @@ impl Engine {
     /// A line for each stream of `pipeline`, and for each that it would retire; and whether any of them changes.
     pub(super) fn stream_changes(&self, pipeline: &Pipeline) -> Result<Vec<(String, bool)>> {
         let catalog = self.store.catalog();
-        let fates = self.fates(&catalog, pipeline)?.into_iter().zip(&pipeline.streams);
+        let fates = self.fates(&catalog, pipeline, false)?.into_iter().zip(&pipeline.streams);
         let is_removed = |stage: &&StageBuild| {
             let is_last = matches!(stage.role, Role::Select | Role::Gather);
             stage.is_live && is_last && pipeline.streams.iter().all(|stream| stream.topic != stage.target)
@@ -118,11 +118,11 @@ impl Engine {
     }
 
     /// Makes the live stages those of the live pipeline.
-    pub(super) fn restage(&self, catalog: &mut Catalog) -> Result<()> {
+    pub(super) fn restage(&self, catalog: &mut Catalog, is_rollback: bool) -> Result<()> {
         let Some(pipeline) = catalog.live.as_ref().map(|live| Pipeline::plan(&live.sql)).transpose()? else {
             return Ok(());
         };
-        let fates = self.fates(catalog, &pipeline)?;
+        let fates = self.fates(catalog, &pipeline, is_rollback)?;
         catalog.stages.values_mut().for_each(|stage| stage.is_live = false);
         for (stream, fate) in pipeline.streams.iter().zip(fates) {
             let archive = match &stream.operation {

@@ -21,6 +21,8 @@ pub struct Run {
     /// ones. Those before that are for `PREV`.
     start: usize,
     floor: usize,
+    /// The first and last times of written matches that lie ahead, and whose events are gone.
+    ahead: Vec<(Micros, Micros)>,
     /// How many of the last have no bits yet. Between steps there are none.
     #[serde(skip)]
     pub unjudged: usize,
@@ -28,7 +30,7 @@ pub struct Run {
 
 impl Kept for Run {
     fn is_empty(&self) -> bool {
-        self.events.is_empty()
+        self.events.is_empty() && self.ahead.is_empty()
     }
 
     fn heap_bytes(&self) -> usize {
@@ -41,11 +43,15 @@ impl Run {
     /// It is an error, with that time, if one of them is in a match that the event could have changed.
     pub fn rewind(&mut self, time: Micros, within: Micros) -> Result<Vec<Event>, Micros> {
         let at = self.events.partition_point(|(event, _)| event.time <= time);
-        match self.events.get(at) {
-            None => return Ok(Vec::new()),
-            Some((later, _)) if at < self.floor && later.time <= time + within => return Err(later.time),
-            Some(_) => {}
+        let written = (at < self.floor).then(|| (self.events[at].0.time, self.events[self.floor - 1].0.time));
+        if let Some((_, last)) =
+            self.ahead.iter().chain(&written).find(|(first, last)| (first - within..=*last).contains(&time))
+        {
+            return Err(*last);
+        } else if at == self.events.len() {
+            return Ok(Vec::new());
         }
+        self.ahead.extend(written);
         let later = self.events.drain(at..).skip(self.floor.saturating_sub(at)).map(|(event, _)| event).collect();
         self.floor = self.floor.min(at);
         self.start = self.floor;
@@ -53,6 +59,7 @@ impl Run {
     }
 
     fn trim(&mut self, pattern: &Pattern, settled: Micros) {
+        self.ahead.retain(|(_, last)| *last >= settled);
         let too_old = self.events.partition_point(|(event, _)| event.time + pattern.within < settled);
         self.floor = self.floor.max(too_old.min(self.start));
         let unneeded = self.floor.saturating_sub(pattern.depth.max(1));
@@ -126,6 +133,8 @@ impl<'a> Matches<'a> {
                 _ => return Some((if reached == Micros::MAX { Alarm::Free } else { Alarm::Write }, deadline + 1)),
             }
         }
-        run.events.back().map(|(last, _)| (Alarm::Free, last.time + pattern.within + 1))
+        let times =
+            run.events.back().map(|(last, _)| last.time).into_iter().chain(run.ahead.iter().map(|(_, last)| *last));
+        times.max().map(|last| (Alarm::Free, last + pattern.within + 1))
     }
 }

@@ -1,5 +1,6 @@
 //! `MATCH_RECOGNIZE`: each key keeps its recent events, with the variables that each fits.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -101,13 +102,19 @@ impl Matcher {
 
 impl Operator for Matcher {
     fn take_events(&mut self, keys: &Packed, events: Vec<Event>, bench: &mut Bench) -> Result<()> {
-        let (mut matches, mut taken) = (Matches::new(bench)?, Vec::new());
+        let (mut matches, mut taken, mut rewound) = (Matches::new(bench)?, Vec::new(), HashSet::new());
         let mut batches = Vec::from_iter((0..=matches.pattern.depth).map(|_| Batch::default()));
         for (entry, event) in self.state.find(keys, bench.store)?.into_iter().zip(events) {
+            // It has to take its turn among those that were put back.
+            if rewound.contains(&entry) {
+                bench.waiting.add([(self.state.key(entry), event)].into_iter(), bench.store)?;
+                continue;
+            }
             match self.state.change(entry, |run, _| run.rewind(event.time, matches.pattern.within)) {
                 Ok(later) if later.is_empty() => {}
                 Ok(later) => {
-                    bench.waiting.add(later.into_iter().map(|event| (self.state.key(entry), event)), bench.store)?
+                    bench.waiting.add(later.into_iter().map(|event| (self.state.key(entry), event)), bench.store)?;
+                    rewound.insert(entry);
                 }
                 Err(closed) => {
                     bench.out.late(
