@@ -70,15 +70,21 @@ fn change(random: &mut Rng, cells: &mut Cells, horizon: &mut i64) -> Checkpoint 
         }
         for _ in 0..random.choice([0, 1, 1, 3, 200]).unwrap() {
             // Some are larger than a Kafka message, and one group's key is empty.
-            let bytes = if random.u16(0..1500) == 0 { 1_200_000 } else { random.usize(0..2000) };
+            let bytes = if random.u16(0..1500) == 0 { 1_200_000 } else { random.usize(1..2000) };
             let group = vec![random.u8(..); random.usize(0..3)];
             changed.insert([&bucket[..], &group].concat(), vec![random.u8(..); bytes]);
         }
+    }
+    // A stream's state also loses single keys.
+    for _ in 0..random.choice([0, 2, 60]).unwrap() {
+        let key = [&SHELF.stream_state(0, u64::MAX / 4 * 3)[..], &[random.u8(..80)]].concat();
+        changed.insert(key, vec![random.u8(..); random.choice([0, 500]).unwrap()]);
     }
     let mut entries = Entries::default();
     changed.iter().for_each(|(key, value)| entries.put_stored(&[key], value));
     checkpoint.shelves.push(entries);
     cells.extend(changed);
+    cells.retain(|_, value| !value.is_empty());
     checkpoint
 }
 
